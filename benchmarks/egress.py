@@ -35,7 +35,7 @@ Connect = Callable[[], ssl.SSLSocket]
 
 def _policy(trusted_ca: str) -> EgressPolicy:
     credentials = {
-        name: Credential(host=host, secret="key", header="x-api-key")
+        name: Credential(host=host, secret="key", header="x-api-key", only=["* /**"])
         for name, host in {"api": "api.test", "keyed": f"keyed.test:{BULK_PORT}"}.items()
     }
     egress = EgressConfig(groups={"bulk": [f"bulk.test:{BULK_PORT}", f"bulk.test:{RAW_PORT}"]})

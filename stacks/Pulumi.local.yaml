@@ -21,6 +21,7 @@ config:
       header: Authorization
       prefix: "Bearer "
       placeholder_env: DEMO_API_KEY
+      only: [GET /**]
   sandyard:egress:
     groups: {demo-git: [git.demo.test]} # the embedded cloud serves examples/repositories/ there
     private_hosts: {"*.demo.test": [172.31.254.0/24]}

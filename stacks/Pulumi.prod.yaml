@@ -33,7 +33,12 @@ config:
       only: [POST /v1/messages, POST /v1/messages/count_tokens]
     github-read:
       github_app: {secret: agents/github-app, repos: [example/mono], permissions: {contents: read}}
-    tickets: {host: mcp.corp.example.com, secret: agents/tickets, header: Authorization, prefix: "Bearer "}
+    tickets:
+      host: mcp.corp.example.com
+      secret: agents/tickets
+      header: Authorization
+      prefix: "Bearer "
+      only: ["* /mcp"]
   sandyard:egress:                  # all else is denied; a granted credential allows its host
     mode: enforce
     network_firewall: true

@@ -19,7 +19,9 @@ INGRESS = {"allow_from": "10.20.0.0/16", "domain": "agents.example.com"}
 CONFIG = {
     "aws:region": "us-east-1",
     "sandyard:mirrors": {"debian": "https://apt.test/debian", "ubuntu": "https://apt.test/ubuntu"},
-    "sandyard:credentials": {"api": {"host": "api.test", "secret": "keys/{team}", "header": "x-api-key"}},
+    "sandyard:credentials": {
+        "api": {"host": "api.test", "secret": "keys/{team}", "header": "x-api-key", "only": "GET /"}
+    },
     "sandyard:teams": {"red": {"images": "base", "access": "api"}},
 }
 NOW = datetime.now(UTC)

@@ -16,7 +16,7 @@ from sandyard.store.traces import Traces
 from tests.support.platform import make_settings, publish
 
 GROUPS = {"web": ["*.example.com"]}
-CREDENTIALS = {"api": Credential(host="api.test", secret="keys/{team}", header="x-api-key")}
+CREDENTIALS = {"api": Credential(host="api.test", secret="keys/{team}", header="x-api-key", only="GET /")}
 
 
 @pytest.fixture

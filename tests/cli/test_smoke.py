@@ -15,7 +15,7 @@ from tests.support.records import ready_host, released
 
 POLICY = compile_policy(
     EgressConfig(groups={"odd": ["*.a.test", "api.test", "db.test:5432"], "web": ["docs.test:80"]}),
-    {"api": Credential(host="api.test", secret="key", header="x-api-key")},
+    {"api": Credential(host="api.test", secret="key", header="x-api-key", only="GET /")},
     teams={"red": ["api", "odd", "web"], "blue": ["api", "odd"]},
 )
 

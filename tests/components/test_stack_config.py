@@ -164,7 +164,7 @@ def test_a_policy_past_aws_limits_is_refused():
     message = refusal(egress=egress, teams=teams)
     assert "DNS Firewall takes 1000" in message
     assert "Network Firewall's group holds 3000" in message
-    credentials = {"all": {"host": "api.test", "secret": "agents/{team}", "header": "x-key"}}
+    credentials = {"all": {"host": "api.test", "secret": "agents/{team}", "header": "x-key", "only": "GET /"}}
     assert "100 secrets" in refusal(
         credentials=credentials, teams={f"t{number}": teams["red"] for number in range(100)}
     )

@@ -55,7 +55,8 @@ async def test_a_secret_is_read_rarely_but_is_never_a_minute_old(monkeypatch):
     ring = keyring.Keyring(SimpleNamespace(get=lambda name: reads.append(name) or stored.get(name)), None, None)
 
     async def key():
-        return (await ring.key_for(Credential(host="a.test", secret="key", header="k"), "red", "a.test", "/")).value
+        credential = Credential(host="a.test", secret="key", header="k", only="GET /")
+        return (await ring.key_for(credential, "red", "a.test", "/")).value
 
     assert (set(await asyncio.gather(*(key() for _ in range(20)))), reads) == ({"first"}, ["key"])
     stored["key"] = "second"

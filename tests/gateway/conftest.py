@@ -24,7 +24,13 @@ def public_port(public_listener):
 @pytest.fixture(scope="session")
 def gateways(tmp_path_factory, public_port):
     image = ImageSettings(spec=ImageSpec(ports={public_port: {"auth": "none"}}))
-    credential = {"host": "api.example.com", "secret": "key", "header": "x-api-key", "placeholder_env": "EXAMPLE_KEY"}
+    credential = {
+        "host": "api.example.com",
+        "secret": "key",
+        "header": "x-api-key",
+        "placeholder_env": "EXAMPLE_KEY",
+        "only": "GET /",
+    }
     egress = EgressPolicy(credentials={"example": credential}, teams={"red": ["example"]})
     with running_gateways(tmp_path_factory.mktemp("hosts"), make_settings({"base": image}, egress=egress)) as running:
         yield running

@@ -3,13 +3,13 @@ from pydantic import ValidationError
 
 from sandyard.spec.credentials import Credential
 
-HEADER = {"host": "api.example.com", "secret": "agents/api", "header": "x-api-key"}
+HEADER = {"host": "api.example.com", "secret": "agents/api", "header": "x-api-key", "only": "* /**"}
 APP = {"secret": "app", "repos": ["example/mono"], "permissions": {"contents": "read"}}
 
 
 def test_spellings_give_the_same_credential():
     typed = {"host": " API.example.com.:443", "secret": "agents/api ", "header": "X-Api-Key", "only": " post  /v1/a"}
-    assert Credential(**typed) == Credential(**HEADER, only=["POST /v1/a"])
+    assert Credential(**typed) == Credential(**HEADER | {"only": ["POST /v1/a"]})
 
 
 @pytest.mark.parametrize(
@@ -17,6 +17,7 @@ def test_spellings_give_the_same_credential():
     [
         (HEADER | {"host": "*.example.com"}, "name it in full"),
         (HEADER | {"host": "api.example.com:80"}, "never sent over plain HTTP"),
+        ({"host": "a.com", "secret": "a", "header": "key"}, "say which requests may use the key"),
         (HEADER | {"header": None}, "exactly one of"),
         (HEADER | {"basic_auth": {"user": "a"}}, "exactly one of"),
         (HEADER | {"header": "Host"}, "header that carries the key"),
@@ -62,6 +63,20 @@ def test_mistakes(written, shown):
     ],
 )
 def test_only(request_line, permitted):
-    credential = Credential(**HEADER, only=["POST /v1/messages", "* /issues/*/labels", "GET /docs/**"])
+    credential = Credential(**HEADER | {"only": ["POST /v1/messages", "* /issues/*/labels", "GET /docs/**"]})
     assert credential.permits(*request_line.split()) == permitted
     assert Credential(**HEADER).permits(*request_line.split())
+
+
+def test_a_rule_for_every_path_takes_escapes_too():
+    credential = Credential(**HEADER | {"only": "GET /**"})
+    assert credential.permits("GET", "/@scope%2fpackage")
+    assert not credential.permits("PUT", "/@scope%2fpackage")
+
+
+@pytest.mark.parametrize(
+    ("rule", "permitted"),
+    [("GET /v1/live", True), ("GET /*/live", True), ("* /v1/**", True), ("GET /v1/**", False), ("GET /**", False)],
+)
+def test_a_rule_for_reading_a_whole_tree_opens_no_websocket(rule, permitted):
+    assert Credential(**HEADER | {"only": rule}).permits("GET", "/v1/live", is_websocket=True) == permitted

@@ -7,7 +7,9 @@ from sandyard.spec.egress_decision import decide
 from sandyard.spec.egress_narrowing import Narrowing
 
 RED, BLUE, BUILD = Grantee("team", "red"), Grantee("team", "blue"), Grantee("build", "mono")
-API = Credential(host="api.example.com", secret="keys/{team}", header="x-api-key", placeholder_env="API_KEY")
+API = Credential(
+    host="api.example.com", secret="keys/{team}", header="x-api-key", placeholder_env="API_KEY", only="GET /"
+)
 APP = Credential(github_app={"secret": "app", "repos": ["example/mono"], "permissions": {"contents": "read"}})
 
 
@@ -190,4 +192,8 @@ def test_an_option_that_cannot_be_honoured_is_refused_by_name(network):
 def test_an_update_replaces_only_the_outbound_options():
     created = Narrowing.from_create({"network": {"allowOut": ["a.com"], "allowPublicTraffic": False}})
     assert created.updated({}) == Narrowing(allow_public_traffic=False)
-    assert not created.updated({"allow_internet_access": False}).allow_internet_access
+    closed = created.updated({"allow_internet_access": False})
+    assert not closed.allow_internet_access
+    for unnamed in ({}, {"denyOut": ["10.0.0.0/8"]}, {"allow_internet_access": None}):
+        assert closed.updated(unnamed).refuses("a.com")
+    assert not closed.updated({"allow_internet_access": True}).refuses("a.com")

@@ -16,7 +16,7 @@ MIRRORS = {"debian": "https://mirror.test/debian", "ubuntu": "https://mirror.tes
 CERTIFICATE = "arn:aws:acm:eu-west-1:111122223333:certificate/abc"
 EXISTING = {"vpc": "vpc-0abc", "subnets": {"us-east-1a": "subnet-0a", "us-east-1b": "subnet-0b"}}
 TLS = INGRESS | {"domain": "agents.a.test", "zone": "a.test"}
-API = {"host": "api.test", "secret": "agents/api"}
+API = {"host": "api.test", "secret": "agents/api", "only": "GET /"}
 APP = {"secret": "agents/app", "repos": ["example/mono"]}
 
 

@@ -46,14 +46,19 @@ CREDENTIALS = {
 }
 GROUPS = {
     "web": ["www.test", "*.wild.test", "*.corp.test", "api.test"],
+    "pinned": ["pinned.test passthrough", "*.pinned.wild.test passthrough"],
     "other-ports": [f"db.test:{BANNER_PORT}", "www.test:8443", "www.test:9"],
 }
+
+
+def credential(name):
+    return Credential(**{"only": "* /**", **CREDENTIALS[name]})
 
 
 def policy_for(trusted_ca, mode="enforce", red=(*CREDENTIALS, *GROUPS)):
     return compile_policy(
         EgressConfig(mode=mode, groups=GROUPS, private_hosts={"*.corp.test": ["10.30.8.0/24"]}),
-        {name: Credential(**written) for name, written in CREDENTIALS.items()},
+        {name: credential(name) for name in CREDENTIALS},
         teams={"red": red, "blue": ["api"]},
         builds={"base": ["git"]},
         trusted_ca=trusted_ca,

@@ -143,7 +143,8 @@ class Credential(Written):
         default=[ANY_REQUEST],
         min_length=1,
         max_length=200,
-        description="The requests allowed, such as `POST /v1/messages` or `GET /docs/**`.",
+        description="The requests allowed, such as `POST /v1/messages` or `GET /docs/**`. "
+        "Required: the default is for `github_app` alone, whose `permissions` bound it.",
     )
 
     @model_validator(mode="after")
@@ -156,6 +157,11 @@ class Credential(Written):
             raise ValueError("a credential needs a host and a secret, as in host: api.example.com, secret: agents/api")
         if self.prefix and not self.header:
             raise ValueError("prefix goes with header")
+        if not self.github_app and "only" not in self.model_fields_set:
+            raise ValueError(
+                "say which requests may use the key, as in only: [POST /v1/messages, GET /docs/**]. "
+                f'To allow every request, even one that makes a new key, write only: ["{ANY_REQUEST}"]'
+            )
         return self
 
     @property
@@ -171,15 +177,22 @@ class Credential(Written):
     def secret_for(self, team: str) -> str:
         return self.secret_template.replace(TEAM_FIELD, team)
 
-    def permits(self, method: str, path: str) -> bool:
-        """`path` is as sent, without its query. One that servers may read in two ways matches nothing."""
-        if ANY_REQUEST in self.only:
+    def permits(self, method: str, path: str, *, is_websocket: bool = False) -> bool:
+        """`path` is as sent, without its query. One that servers may read in two ways matches only `/**`.
+
+        A WebSocket opens with GET but can write, so a rule such as `GET /docs/**`, which means reading, opens none.
+        """
+        patterns = [
+            pattern
+            for wanted, pattern in (rule.split(" ") for rule in self.only)
+            if wanted == "*" or (wanted == method and not (is_websocket and pattern.endswith("/**")))
+        ]
+        if "/**" in patterns:
             return True
         segments = path.split("/")
         if not _PLAIN_PATH.fullmatch(path) or any(segment and not segment.strip(".") for segment in segments):
             return False
-        rules = (rule.split(" ") for rule in self.only)
-        return any(wanted in ("*", method) and _path_matches(pattern.split("/"), segments) for wanted, pattern in rules)
+        return any(_path_matches(pattern.split("/"), segments) for pattern in patterns)
 
 
 def _path_matches(pattern: list[str], segments: list[str]) -> bool:

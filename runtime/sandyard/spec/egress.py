@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWr
 
 from sandyard.spec.base import Name, Stored, Written, as_list, digest, sorted_set
 from sandyard.spec.credentials import PLACEHOLDER, TEAM_FIELD, Credential
-from sandyard.spec.egress_names import HostPattern, HostRules, Rule, parse_rule
+from sandyard.spec.egress_names import HostPattern, HostRules, Rule, parse_rule, split_passthrough
 from sandyard.spec.errors import choices, shown
 
 Mode = Literal["enforce", "report"]
@@ -33,7 +33,9 @@ class EgressConfig(Written):
         description="`report` lets every name through on every port, and traces what `enforce` would deny.",
     )
     groups: dict[Name, HostRules] = Field(
-        default={}, description="Named lists of rules: `example.com`, `*.example.com` or `db.example.com:5432`."
+        default={},
+        description="Named lists of rules: `example.com`, `*.example.com` or `db.example.com:5432`. "
+        "With `example.com passthrough`, the proxy does not open TLS.",
     )
     private_hosts: dict[HostPattern, AddressRanges] = Field(
         default={},
@@ -71,9 +73,11 @@ class Grant:
     rule: Rule
     source: str  # the name of a group or a credential
     is_credential: bool
+    is_passthrough: bool = False
 
     def __str__(self) -> str:
-        return f"{self.rule} in {'credential' if self.is_credential else 'group'} {self.source}"
+        rule = f"{self.rule} passthrough" if self.is_passthrough else self.rule
+        return f"{rule} in {'credential' if self.is_credential else 'group'} {self.source}"
 
 
 class GrantError(ValueError):
@@ -89,6 +93,8 @@ class EgressPolicy(Stored):
 
     format: Literal[1] = 1
     mode: Mode = "enforce"
+    # By group, the rules that say `passthrough`. They stand apart because older hosts cannot parse that word.
+    passthrough: dict[str, list[str]] = {}
     groups: dict[str, list[str]] = {}
     credentials: dict[str, Credential] = {}
     private_hosts: dict[str, list[str]] = {}
@@ -114,12 +120,13 @@ class EgressPolicy(Stored):
         return {name: self.credentials[name] for name in self.access(grantee) if name in self.credentials}
 
     def grants(self, grantee: Grantee) -> list[Grant]:
-        """Credentials come first, so that a group which covers the same host never bypasses one."""
+        """In order of precedence: credentials, so that no group bypasses one, then passthrough rules, then the rest."""
         grants = []
         for name, credential in self.credentials_of(grantee).items():
             grants += [Grant(rule, name, is_credential=True) for rule in credential.rules]
-        for name in self.access(grantee):
-            grants += [Grant(parse_rule(rule), name, is_credential=False) for rule in self.groups.get(name, [])]
+        for groups, is_passthrough in ((self.passthrough, True), (self.groups, False)):
+            for name in self.access(grantee):
+                grants += [Grant(parse_rule(rule), name, False, is_passthrough) for rule in groups.get(name, [])]
         return grants
 
     def placeholders(self, team: str) -> dict[str, str]:
@@ -155,9 +162,12 @@ def compile_policy(
     """`teams` holds each team's `access`, `builds` each image's `build_access`. Raises ValueError naming the key."""
     if both := sorted(egress.groups.keys() & credentials.keys()):
         raise ValueError(f"sandyard:credentials.{both[0]}: a group in sandyard:egress has this name too; rename one")
+    entries = {name: list(map(split_passthrough, rules)) for name, rules in sorted(egress.groups.items())}
+    passthrough = {name: [rule for rule, is_marked in rules if is_marked] for name, rules in entries.items()}
     policy = EgressPolicy(
         mode=egress.mode,
-        groups=dict(sorted(egress.groups.items())),
+        passthrough={name: rules for name, rules in passthrough.items() if rules},
+        groups={name: sorted({rule for rule, _ in rules}) for name, rules in entries.items()},
         credentials=dict(sorted(credentials.items())),
         private_hosts=dict(sorted(egress.private_hosts.items())),
         teams={name: sorted(set(access)) for name, access in sorted(teams.items())},

@@ -5,7 +5,7 @@ from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Literal
 
 from sandyard.spec.egress import EgressPolicy, Grantee
-from sandyard.spec.egress_names import matches, normal_name
+from sandyard.spec.egress_names import HTTPS_PORT, matches, normal_name
 from sandyard.spec.egress_narrowing import Narrowing
 
 Address = IPv4Address | IPv6Address
@@ -25,6 +25,7 @@ class Verdict:
     reason: str
     rule: str | None = None
     credential: str | None = None
+    opens_tls: bool = False  # the proxy ends the workspace's TLS, and checks each request inside
 
 
 def decide(
@@ -73,7 +74,8 @@ def _by_name(policy: EgressPolicy, grantee: Grantee, name: str, port: int | None
     for grant in grants:
         if grant.rule.covers(name, port):
             credential = grant.source if grant.is_credential and port else None
-            return Verdict(True, "granted", f"{grantee} is granted {grant}", str(grant.rule), credential)
+            opens_tls = bool(credential) or (port == HTTPS_PORT and not grant.is_passthrough)
+            return Verdict(True, "granted", f"{grantee} is granted {grant}", str(grant.rule), credential, opens_tls)
     reason = f"nothing granted to {grantee} covers {name}"
     if grants:
         ports = sorted({each for grant in grants for each in grant.rule.ports})

@@ -16,6 +16,8 @@ HTTP_PORT = 80
 HTTPS_PORT = 443
 WEB_PORTS = (HTTP_PORT, HTTPS_PORT)
 
+PASSTHROUGH = "passthrough"  # written after a rule whose TLS the proxy must not open
+
 MAX_NAME_LENGTH = 253
 _MAX_WRITTEN_LENGTH = 1024
 _LABEL = re.compile(r"[a-z0-9_]([a-z0-9_-]{0,61}[a-z0-9_])?")
@@ -111,8 +113,18 @@ def _normal_pattern(host: str) -> str:
     return normal_name(host)
 
 
-def _normal_rule(text: str) -> str:
-    return str(parse_rule(text))
+def split_passthrough(written: str) -> tuple[str, bool]:
+    """A group's entry as the rule itself, and whether `passthrough` follows it."""
+    *rule, last = written.split() or [""]
+    return (" ".join(rule), True) if rule and last.lower() == PASSTHROUGH else (written, False)
+
+
+def _normal_rule(written: str) -> str:
+    text, is_passthrough = split_passthrough(written)
+    rule = parse_rule(text)
+    if is_passthrough and HTTPS_PORT not in rule.ports:
+        raise ValueError(f"{PASSTHROUGH} is for TLS on port {HTTPS_PORT}, which this rule leaves out: write {rule}")
+    return f"{rule} {PASSTHROUGH}" if is_passthrough else str(rule)
 
 
 def _portless(text: str) -> str:

@@ -42,9 +42,10 @@ class Narrowing(Stored):
         return cls._of(network, _flag(body, "allow_internet_access"), _flag(network, "allowPublicTraffic"))
 
     def updated(self, body: Mapping[str, Any]) -> Self:
-        """After `PUT /sandboxes/{id}/network`, which replaces the outbound options: one left out is cleared."""
+        """After `PUT /sandboxes/{id}/network`. It replaces both lists, but `allow_internet_access` only if given."""
         _refuse_others(body, "allow_internet_access")
-        return self._of(body, _flag(body, "allow_internet_access"), self.allow_public_traffic)
+        internet = _flag(body, "allow_internet_access", default=self.allow_internet_access)
+        return self._of(body, internet, self.allow_public_traffic)
 
     @classmethod
     def _of(cls, network: Mapping[str, Any], internet: bool, public: bool) -> Self:
@@ -76,11 +77,11 @@ class Narrowing(Stored):
         return None
 
 
-def _flag(options: Mapping[str, Any], key: str) -> bool:
+def _flag(options: Mapping[str, Any], key: str, *, default: bool = True) -> bool:
     value = options.get(key)
     if not isinstance(value, bool | None):
         raise ValueError(f"{key}: expected true or false")
-    return value is not False
+    return default if value is None else value
 
 
 def _refuse_others(network: Mapping[str, Any], *honoured: str) -> None:

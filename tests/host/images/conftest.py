@@ -6,16 +6,15 @@ IMAGE_NAME = "app"
 
 
 def policy_for(trusted_ca):
-    from sandyard.spec.credentials import Credential
     from sandyard.spec.egress import EgressConfig, compile_policy
     from sandyard.spec.mirror_detection import detect_authorities
     from sandyard.spec.mirrors import rule_for
-    from tests.support.egress_servers import CREDENTIALS
+    from tests.support.egress_servers import credential
     from tests.support.machine import debian_mirror
 
     return compile_policy(
         EgressConfig(groups={"web": ["www.test", "registry.test:5000", rule_for(debian_mirror())]}),
-        {name: Credential(**CREDENTIALS[name]) for name in ("git", "api")},
+        {name: credential(name) for name in ("git", "api")},
         teams={"red": ["api"], "blue": []},
         builds={IMAGE_NAME: ["git", "web"]},
         trusted_ca=trusted_ca + detect_authorities(),
