@@ -1,4 +1,4 @@
-# A small private platform. Hosts start on demand, and `pulumi destroy` deletes its data.
+# A small private platform. Hosts start on demand.
 config:
   aws:region: us-east-1
   sandyard:ingress:
@@ -12,4 +12,3 @@ config:
     base: {path: images/workspaces/base, rebuild: rate(7 days)}
   sandyard:teams:
     default: {images: [base], access: [mirrors]}
-  sandyard:data: {on_destroy: delete}

@@ -64,6 +64,5 @@ config:
       quota: {running: 20, max_lifetime: 1h}
   sandyard:data:
     traces: {keep: 400d, command_output: false}
-    paused: {keep: 7d}
     on_destroy: retain
   sandyard:alarms: {topic: "arn:aws:sns:us-east-1:111122223333:oncall"}

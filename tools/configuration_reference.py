@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from sandyard.spec.stack import StackConfig
-from sandyard.spec.units import DAY, parse_duration, parse_size
+from sandyard.spec.units import duration_text, parse_duration, parse_duration_with_unit, parse_size
 from sandyard.spec.validation import bare_type, size_text
 
 PAGE = Path(__file__).parents[1] / "docs/configuration.md"
@@ -75,9 +75,8 @@ def _written(field: FieldInfo, value: Any) -> str:
     parsers = {getattr(note, "func", None) for note in _notes(field.rebuild_annotation())}
     if parse_size in parsers:
         return size_text(value)
-    if parse_duration in parsers and value:
-        units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
-        return next(f"{value // seconds}{unit}" for unit, seconds in units.items() if value % seconds == 0)
+    if parsers & {parse_duration, parse_duration_with_unit} and value:
+        return duration_text(value)
     if isinstance(value, list):
         return f"[{', '.join(value)}]"
     return str(value).lower() if isinstance(value, bool) else str(value)

@@ -22,6 +22,7 @@ from sandyard_aws.scheduler import Scheduler, SchedulerArgs
 from sandyard_aws.snapshot_pipeline import SnapshotPipeline, SnapshotPipelineArgs, seed_addresses
 from sandyard_aws.stack_policy import policy_of
 from sandyard_aws.storage import Storage, StorageArgs
+from sandyard_aws.stranded_work import stranded_work_hook
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,10 +91,18 @@ class Platform(Component):
         )
 
     def _storage_args(self) -> StorageArgs:
-        return StorageArgs(retain=self._retain, keep_traces_days=self.stack.config.data.traces.keep_days)
+        data = self.stack.config.data
+        return StorageArgs(
+            retain=self._retain, keep_traces_days=data.traces.settings.keep_days, undo_days=data.undo_days
+        )
 
     def _scheduler_args(self) -> SchedulerArgs:
-        return SchedulerArgs(bucket=self.storage.bucket, retain=self._retain, target=self._own_target or LAMBDA_TARGET)
+        return SchedulerArgs(
+            bucket=self.storage.bucket,
+            retain=self._retain,
+            target=self._own_target or LAMBDA_TARGET,
+            before_settings_change=[stranded_work_hook(self, self.stack)],
+        )
 
     def _allowlist_args(self) -> EgressAllowlistArgs:
         return EgressAllowlistArgs(

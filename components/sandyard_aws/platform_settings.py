@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sandyard.spec.egress import EgressPolicy
-from sandyard.spec.settings import FleetSettings, ImageSettings, PlatformSettings, TeamSettings
+from sandyard.spec.settings import FOREVER, FleetSettings, ImageSettings, PlatformSettings, TeamSettings
 from sandyard.spec.stack import TeamConfig
 from sandyard.spec.stack_loading import Stack
 
@@ -30,9 +30,10 @@ def platform_settings(
         images={name: _image(stack, name, sources[name]) for name in stack.images},
         teams={name: _team(team) for name, team in stack.teams.items()},
         egress=policy,
-        traces=data.traces,
-        keep_paused_seconds=data.paused.keep,
-        keep_checkpoints_seconds=data.checkpoints.keep,
+        traces=data.traces.settings,
+        plain_env=data.traces.plain_env,
+        keep_paused_seconds=data.paused.keep or FOREVER,
+        keep_checkpoints_seconds=data.checkpoints.keep or FOREVER,
     )
 
 

@@ -1,5 +1,6 @@
 """The control plane: the table, the API function, and the tick with its schedule."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pulumi
@@ -18,12 +19,14 @@ class SchedulerArgs:
     bucket: aws.s3.Bucket
     retain: bool = True  # whether `pulumi destroy` leaves the table
     target: Target = LAMBDA_TARGET
+    before_settings_change: Sequence[pulumi.ResourceHook] = ()
 
 
 class Scheduler(Component):
     def __init__(self, name: str, args: SchedulerArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Scheduler", name, opts)
         self._bucket = args.bucket
+        self._settings_hooks = pulumi.ResourceHookBinding(before_update=[*args.before_settings_change])
         self.table = self._table(args.retain)
         self.bundle = build_bundle(LAMBDA, args.target)
         self.code = aws.s3.BucketObjectv2(
@@ -61,7 +64,7 @@ class Scheduler(Component):
             key=SETTINGS_KEY,
             content=pulumi.Output.from_input(settings).apply(lambda known: known.model_dump_json()),
             content_type="application/json",
-            opts=self.child(),
+            opts=self.child(hooks=self._settings_hooks),
         )
         role = service_role(self, "schedule", "scheduler")
         self.schedule = aws.scheduler.Schedule(

@@ -7,6 +7,7 @@ import pulumi_aws as aws
 
 from sandyard.spec.settings import BUILD_LOGS_PREFIX, SETTINGS_KEY
 from sandyard.spec.snapshots import COLLECTOR_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, SNAPSHOTS_PREFIX
+from sandyard.spec.stack_data import DataConfig
 from sandyard.spec.trace import ARCHIVE_PREFIX, INCOMING_PREFIX, TRACES_PREFIX, TraceSettings
 from sandyard_aws.component import Component
 from sandyard_aws.iam import HOST_TAG_KEY, HOST_TAG_VALUE, Statement, allow, deny_everyone, document, grant
@@ -16,6 +17,42 @@ from sandyard_aws.iam import HOST_TAG_KEY, HOST_TAG_VALUE, Statement, allow, den
 class StorageArgs:
     retain: bool = True  # whether `pulumi destroy` leaves the bucket and what is in it
     keep_traces_days: int = TraceSettings().keep_days
+    undo_days: int = DataConfig().undo_days  # how long a deleted or replaced object can be restored
+
+
+def _lifecycle_rules(args: StorageArgs) -> list[aws.s3.BucketLifecycleConfigurationRuleArgsDict]:
+    """Where two rules cover an object, S3 takes the shorter time."""
+    rules: list[aws.s3.BucketLifecycleConfigurationRuleArgsDict] = [
+        {
+            "id": "traces",
+            "status": "Enabled",
+            "filter": {"prefix": TRACES_PREFIX},
+            "expiration": {"days": args.keep_traces_days},
+        },
+        {
+            "id": "unfinished-uploads",
+            "status": "Enabled",
+            "filter": {"prefix": ""},
+            "abort_incomplete_multipart_upload": {"days_after_initiation": 1},
+        },
+    ]
+    # The tick deletes or replaces its working files every minute, and delete markers slow a listing down.
+    windows = [
+        ("undo", "", args.undo_days),
+        ("undo-incoming", INCOMING_PREFIX, 1),
+        ("undo-collector", COLLECTOR_PREFIX, 1),
+    ]
+    for name, prefix, days in windows:
+        rules.append(
+            {
+                "id": name,
+                "status": "Enabled",
+                "filter": {"prefix": prefix},
+                "noncurrent_version_expiration": {"noncurrent_days": days},
+                "expiration": {"expired_object_delete_marker": True},
+            }
+        )
+    return rules
 
 
 class Storage(Component):
@@ -45,24 +82,14 @@ class Storage(Component):
             rules=[{"apply_server_side_encryption_by_default": {"sse_algorithm": "AES256"}}],
             opts=kept,
         )
+        self.versioning = aws.s3.BucketVersioning(
+            name, bucket=self.encryption.bucket, versioning_configuration={"status": "Enabled"}, opts=kept
+        )
         self.lifecycle = aws.s3.BucketLifecycleConfiguration(
             name,
             bucket=self.encryption.bucket,
-            rules=[
-                {
-                    "id": "traces",
-                    "status": "Enabled",
-                    "filter": {"prefix": TRACES_PREFIX},
-                    "expiration": {"days": args.keep_traces_days},
-                },
-                {
-                    "id": "unfinished-uploads",
-                    "status": "Enabled",
-                    "filter": {"prefix": ""},
-                    "abort_incomplete_multipart_upload": {"days_after_initiation": 1},
-                },
-            ],
-            opts=kept,
+            rules=_lifecycle_rules(args),
+            opts=self.child(retain_on_delete=args.retain, depends_on=[self.versioning]),
         )
         self.register_outputs({"bucket": self.bucket.bucket})
 
@@ -92,7 +119,7 @@ class Storage(Component):
         return allow(["s3:ListBucket"], [self.bucket.arn])
 
     def _create_only(self, *prefixes: str) -> Statement:
-        """S3 refuses a put with If-None-Match where there is an object already."""
+        """S3 refuses a put with If-None-Match where the key has a current version."""
         return allow(["s3:PutObject"], self._below(*prefixes), {"Null": {"s3:if-none-match": "false"}})
 
     def _read_and_delete(self, *prefixes: str) -> Statement:

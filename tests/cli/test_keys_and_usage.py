@@ -50,6 +50,7 @@ def test_an_item_that_a_host_could_write_is_no_key_and_hinders_no_revoking(sandy
         (["key", "create", "ci"], "choose a team with --team; the stack has: red, blue"),
         (["key", "create", "a\x1b[2J", "--team", "red"], "a key's name is 1 to 64"),
         (["key", "create", "ci", "--team", "red", "--expires-in", "soon"], "--expires-in: expected a duration"),
+        (["key", "create", "ci", "--team", "red", "--expires-in", "90"], "--expires-in: a unit is needed"),
         (["key", "revoke", "0123"], "no key has the id '0123'"),
         (["usage", "--since", "401d"], "usage is kept for 400 days"),
     ],
@@ -73,4 +74,4 @@ def test_usage_adds_what_ended_to_what_runs_and_cuts_both_at_since(sandyard, sto
 
     assert hours("30d") == {"red": (4.5, 1), "blue": (0, 0)}
     assert hours("2h")["red"] == (1.5, 1)
-    assert sandyard("usage").stdout.splitlines()[1].split() == ["red", "4.50", "1"]
+    assert sandyard("usage").stdout.splitlines()[1].split() == ["red", "4.50", "1", "0", "0.00", "0", "0.00", "0"]

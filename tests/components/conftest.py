@@ -14,6 +14,7 @@ def public():
     """What prod is not: public, one NAT, no Network Firewall, no disks of its own, and a company's AMI."""
     values = stack_values("dev")
     values["sandyard:ingress"] = stack_values("prod")["sandyard:ingress"] | {"visibility": "public"}
+    values["sandyard:data"] = {"on_destroy": "delete"}
     values["sandyard:fleet"] |= {"ami": {"parent": "ssm:/golden/ubuntu"}}
     values["sandyard:mirrors"]["ubuntu"] = "https://our-mirror.s3.us-east-1.amazonaws.com/ubuntu"
     values["sandyard:images"] = {"base": {"path": "images/workspaces/base", "seeds_from": "s3://our-seeds/base"}}

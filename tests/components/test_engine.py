@@ -97,7 +97,8 @@ def bake(ec2, name, tags):
 
 def test_dev_comes_up_and_leaves_nothing_not_even_amis(account):
     ec2 = account.client("ec2")
-    config = select(account, "dev")
+    deleting = (REPOSITORY / "stacks/Pulumi.dev.yaml").read_text() + "  sandyard:data: {on_destroy: delete}\n"
+    config = select(account, "dev", deleting)
     bake(ec2, "another-stacks", {"sandyard:recipe": "sandyard-0000000"})
     before = inventory(account)
     resources = up_and_settled(account)
@@ -106,7 +107,9 @@ def test_dev_comes_up_and_leaves_nothing_not_even_amis(account):
     ami_tags = named(resources, "imagebuilder/imageRecipe").inputs["amiTags"]
     baked = {bake(ec2, name, ami_tags) for name in ("last-week", "this-week")}
     outputs = account.outputs()
-    account.client("s3").put_object(Bucket=outputs["bucket"], Key="traces/workspaces/one", Body=b"{}")
+    for key in ("traces/workspaces/one", "traces/workspaces/deleted"):
+        account.client("s3").put_object(Bucket=outputs["bucket"], Key=key, Body=b"{}")
+    assert account.client("s3").delete_object(Bucket=outputs["bucket"], Key=key)["DeleteMarker"]
     assert baked < inventory(account) - before
     assert "keptOnDestroy" not in outputs
     destroy(account)
@@ -193,6 +196,19 @@ def test_growing_prod_replaces_nothing_and_rolls_nothing(account, prod_up):
     assert {"Subnet::sandyard-hosts-us-east-1c", "Schedule::sandyard-rebuild-second"} <= steps["create"]
     assert not {"Bucket::sandyard", "Table::sandyard", "LaunchTemplate::sandyard-host"} & steps["update"]
     assert ROLL not in messages
+    assert "This change" not in messages
+
+
+def test_preview_warns_of_work_that_a_change_strands_or_expires(account, prod_up):
+    def strand(config):
+        del config["sandyard:teams"]["evals"]
+        config["sandyard:images"]["renamed"] = config["sandyard:images"].pop("base")
+        config["sandyard:teams"]["payments"]["images"] = ["renamed"]
+        config["sandyard:data"]["paused"] = {"keep": "2w"}
+
+    messages = preview_of(account, strand)[1]
+    for words in ("removes team evals", "takes image base from team payments", "shortens data.paused.keep to 14d"):
+        assert f"This change {words}" in messages
 
 
 def test_preview_says_when_a_change_rolls_the_fleet(account, prod_up):

@@ -2,7 +2,7 @@ import pulumi
 import pytest
 
 from sandyard.spec import table
-from sandyard.spec.settings import BUCKET_VARIABLE, TABLE_VARIABLE
+from sandyard.spec.settings import BUCKET_VARIABLE, FOREVER, TABLE_VARIABLE
 from sandyard_aws.bundle import Target
 from sandyard_aws.host_fleet import HostFleet
 from sandyard_aws.storage import Storage, StorageArgs
@@ -64,8 +64,29 @@ def test_on_destroy_keeps_or_deletes_the_data(prod, public):
 
 
 def test_only_traces_expire(prod):
-    rules = [rule for rule in prod.one("BucketLifecycleConfiguration")["rules"] if "expiration" in rule]
+    rules = [rule for rule in prod.one("BucketLifecycleConfiguration")["rules"] if "days" in rule.get("expiration", {})]
     assert [(rule["filter"], rule["expiration"]) for rule in rules] == [({"prefix": "traces/"}, {"days": 400})]
+
+
+def test_a_deleted_object_can_be_restored_for_a_week_and_nothing_can_shorten_that(prod):
+    versioning, lifecycle = prod.one("BucketVersioning"), prod.one("BucketLifecycleConfiguration")
+    assert (versioning["versioningConfiguration"], versioning.request.retainOnDelete) == ({"status": "Enabled"}, True)
+    assert lifecycle.waits_for(versioning)
+    undo = [rule for rule in lifecycle["rules"] if "noncurrentVersionExpiration" in rule]
+    assert {rule["filter"]["prefix"]: rule["noncurrentVersionExpiration"]["noncurrentDays"] for rule in undo} == {
+        "": 7,
+        "traces/incoming/": 1,
+        "snapshots/collector/": 1,
+    }
+    # S3 refuses a rule that has both this and `days`.
+    assert all(rule["expiration"] == {"expiredObjectDeleteMarker": True} for rule in undo)
+    assert not any("DeleteObjectVersion" in policy["policy"] for policy in prod.all("RolePolicy"))
+
+
+def test_by_default_nothing_expires_and_destroy_keeps_the_data():
+    dev = deploy(stack_values("dev"), stack="dev")
+    assert settings_of(dev).keep_paused_seconds == settings_of(dev).keep_checkpoints_seconds == FOREVER
+    assert [dev.one(kind).request.retainOnDelete for kind in ("Bucket", "Table")] == [True, True]
 
 
 @pytest.mark.slow

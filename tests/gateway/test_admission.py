@@ -190,3 +190,11 @@ def test_requests_that_name_no_workspace(gateways):
     for headers in ({}, {"E2b-Sandbox-Id": "../x"}, {"Host": "70000-abc.example.com"}):
         assert gateways.http.get(gateways.url() + "/files", headers=headers).status_code == 400
     assert gateways.http.get(gateways.url(), headers={"Host": "80-unknown.example.com"}).status_code == 502
+
+
+def test_a_removed_teams_tokens_are_refused(gateways, public_port):
+    record = gateways.add(team="gone")
+    with pytest.raises(e2b.AuthenticationException, match="team was removed"):
+        gateways.sandbox(record).commands.run("true")
+    headers = {"E2b-Sandbox-Id": record.id, "E2b-Sandbox-Port": str(public_port)}
+    assert gateways.http.get(gateways.url(gateways.owner), headers=headers).status_code == 401

@@ -199,7 +199,7 @@ def test_bad_bodies_name_their_cause_and_take_nothing_from_the_pool(store, call)
         (base | {"cpuCount": 8}, "fixes the size at 2 CPUs"),
         (base | {"volumeMounts": [{}]}, "volumeMounts: is not supported by sandyard: start from a snapshot"),
         (base | {"mcp": {"db": {}}}, "has no server 'db'; it has: none"),
-        (base | {"pausedRetentionSeconds": 10**9}, "data.paused.keep"),
+        (base | {"pausedRetentionSeconds": 10**10}, "data.paused.keep"),
         (base | {"colour": "red"}, "colour"),
     ]:
         status, reply, _ = call("POST", "/v2/sandboxes", body)

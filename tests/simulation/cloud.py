@@ -48,6 +48,18 @@ class SavedSnapshots:
         pass
 
 
+class SavedProgress:
+    """In place of `RetentionProgress`."""
+
+    _saved = None
+
+    def load(self):
+        return self._saved.model_copy(deep=True) if self._saved and self._saved.remaining else None
+
+    def save(self, progress):
+        self._saved = progress.model_copy(deep=True)
+
+
 class Group:
     """The Auto Scaling group, behind the calls of a boto3 client."""
 

@@ -18,7 +18,7 @@ from sandyard.scheduler.auto_scaling import AutoScaling
 from sandyard.store import table
 from sandyard.store.connect import STORE_ERRORS, Store
 from tests.simulation.clock import Clock, Event, Executor, Process, Thread
-from tests.simulation.cloud import Bucket, Functions, Group, SavedSnapshots
+from tests.simulation.cloud import Bucket, Functions, Group, SavedProgress, SavedSnapshots
 from tests.simulation.conditions import calling_site
 from tests.simulation.dynamo import MemoryDynamo
 from tests.simulation.machine import Ignored
@@ -42,6 +42,7 @@ class World:
         self.dynamo = MemoryDynamo(lambda: self.clock.now)
         self.network = Network(self.clock, self.dynamo, self.chance)
         self.bucket, self.snapshots = Bucket(), SavedSnapshots()
+        self.retention_progress = SavedProgress()
         self.group, self.functions = Group(self), Functions(self)
         self.store = Store(self, "records", "objects")
         self.store.build_logs = Ignored()
@@ -124,6 +125,7 @@ class World:
             "sandyard.host.reconciler.ThreadPoolExecutor": partial(Executor, clock),
             "sandyard.host.checkpointing.Snapshots": lambda _: self.snapshots,
             "sandyard.scheduler.retention.Snapshots": lambda _: self.snapshots,
+            "sandyard.scheduler.retention.RetentionProgress": lambda _: self.retention_progress,
             "sandyard.scheduler.tick.compact_traces": Ignored,
             "sandyard.scheduler.tick.store_from_environment": lambda: self.store,
             "sandyard.scheduler.tick._auto_scaling": lambda: auto_scaling,

@@ -169,3 +169,26 @@ def test_a_mistake_is_named_once_with_its_key_its_value_and_what_is_allowed(sect
 )
 def test_an_image_is_stale_after_three_missed_rebuilds(keys, days):
     assert ImageConfig(path=BASE, **keys).stale_seconds == (days and days * 86400)
+
+
+@pytest.mark.parametrize(
+    ("sections", "words"),
+    [
+        ({"data": {"paused": {"keep": 7}}}, "data.paused.keep: got 7; a unit is needed: write 7s"),
+        ({"data": {"checkpoints": {"keep": "3M"}}}, "write 3min or 3mo"),
+        ({"data": {"checkpoints": {"keep": "11y"}}}, "expected at most 3650d"),
+        ({"data": {"traces": {"keep": 400000}}}, "a unit is needed"),
+        ({"data": {"traces": {"keep": "1d"}}}, "expected at least 2d"),
+        ({"teams": {"red": {"images": "base", "quota": {"max_lifetime": 8}}}}, "a unit is needed"),
+        ({"fleet": {"rollout": {"drain_timeout": 4}}}, "a unit is needed"),
+        ({"fleet": {"lost_after": 60}}, "a unit is needed"),
+    ],
+)
+def test_an_unclear_duration_that_deletes_or_ends_something_is_refused(sections, words):
+    with pytest.raises(ConfigError, match=words):
+        load(**sections)
+
+
+def test_retention_is_forever_unless_a_time_is_given():
+    data = load(data={"paused": {"keep": "Forever"}, "checkpoints": {"keep": "6 months"}}).config.data
+    assert (data.paused.keep, data.checkpoints.keep, load().config.data.checkpoints.keep) == (None, 180 * 86400, None)

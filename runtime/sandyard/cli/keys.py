@@ -10,6 +10,7 @@ import typer
 from sandyard.cli.errors import CliError, duration_option
 from sandyard.cli.stack import StackOption, open_stack
 from sandyard.cli.tables import clock, print_table
+from sandyard.spec.units import parse_duration_with_unit
 
 if TYPE_CHECKING:
     from sandyard.store.api_keys import ApiKey
@@ -31,7 +32,7 @@ def choose_team(store: "Store", team: str | None) -> str:
 
 
 def _keys(store: "Store", team: str | None) -> list["ApiKey"]:
-    teams = [team] if team else store.settings.current().teams
+    teams = [team] if team else store.teams.ever(store.settings.current())
     return [api_key for team in teams for api_key in store.api_keys.of_team(team)]
 
 
@@ -45,8 +46,11 @@ def create(
     """Print a new key. Only its hash is kept, so it cannot be shown again."""
     if not re.fullmatch(r"[\w.@+-]{1,64}", name):
         raise CliError(f"a key's name is 1 to 64 letters, digits or any of _.@+- and {name!r} is not")
-    expires_at = None if expires_in is None else time.time() + duration_option("--expires-in", expires_in)
+    expires_at = None
+    if expires_in is not None:
+        expires_at = time.time() + duration_option("--expires-in", expires_in, parse_duration_with_unit)
     store = open_stack(stack).store
+    store.teams.note(store.settings.current())  # so that the key ends with its team, however soon that is removed
     print(store.api_keys.create(choose_team(store, team), name, time.time(), expires_at))
 
 

@@ -33,17 +33,21 @@ def list_workspaces(
     elif quiet:
         print("".join(f"{each['id']}\n" for each in found), end="")
     else:
-        rows = [[*map(each.get, ("id", "image", "state", "started_at", "ends_at")), _labels(each)] for each in found]
+        rows = [
+            [*map(each.get, ("id", "image", "state", "started_at")), each["ends_at"] or "never", _labels(each)]
+            for each in found
+        ]
         print_table(["ID", "IMAGE", "STATE", "STARTED", "ENDS", "METADATA"], rows, if_empty="No workspaces.")
 
 
 def _describe(info: "SandboxInfo") -> dict[str, Any]:
+    ends_at = info.paused_expires_at if info.state.value == "paused" else info.end_at
     return {
         "id": info.sandbox_id,
         "image": info.name or info.template_id,
         "state": info.state.value,
         "started_at": f"{info.started_at:%Y-%m-%dT%H:%M:%SZ}",
-        "ends_at": f"{info.paused_expires_at or info.end_at:%Y-%m-%dT%H:%M:%SZ}",
+        "ends_at": ends_at and f"{ends_at:%Y-%m-%dT%H:%M:%SZ}",
         "metadata": info.metadata,
     }
 

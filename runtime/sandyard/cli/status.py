@@ -36,7 +36,8 @@ def observe(store: "Store", images: list[str]) -> dict[str, Any]:
     ]
     workspaces = [
         {"id": w.id, "team": team, "image": w.version_name, "state": w.state, "host": w.host, "ends_at": w.ends_at}
-        for team in settings.teams
+        | {"stranded": settings.why_stranded(team, w.image)}
+        for team in store.teams.ever(settings)
         for w in store.workspaces.of_team(team)
         if w.exists(now)
     ]
@@ -97,6 +98,8 @@ def _wait_until_ready(store: "Store", images: list[str], timeout: float) -> dict
 
 
 def _time_left(workspace: dict[str, Any]) -> str:
+    if workspace["stranded"] and workspace["state"] == "paused":
+        return f"stranded: {workspace['stranded']}"
     return "-" if workspace["state"] == "paused" else f"{max(0, workspace['ends_at'] - time.time()):.0f} s"
 
 

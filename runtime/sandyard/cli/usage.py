@@ -2,6 +2,8 @@
 
 import json
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,17 +11,63 @@ import typer
 from sandyard.cli.errors import CliError, duration_option
 from sandyard.cli.stack import JsonOption, StackOption, open_stack
 from sandyard.cli.tables import print_table
+from sandyard.spec.units import GIB
 
 if TYPE_CHECKING:
     from sandyard.store.connect import Store
 
+_PARALLEL = 16
+_HEADINGS = ["TEAM", "WORKSPACE-HOURS", "RUNNING NOW", "PAUSED", "PAUSED GiB", "SNAPSHOTS", "SNAPSHOT GiB", "STRANDED"]
+
 
 def usage_of(store: "Store", team: str, since: float, now: float) -> dict[str, Any]:
-    """Time that workspaces ran, between `since` and now. Paused and warm time is not counted."""
+    """The time that a team's workspaces ran between `since` and now, and what it has stored now."""
+    settings, workspaces = store.settings.current(), list(store.workspaces.of_team(team))
     stretches = [(each.began, each.ended) for each in store.usage.ended_since(team, since)]
-    running = [(each.running_since, now) for each in store.workspaces.of_team(team) if each.is_live(now)]
-    seconds = sum(ended - max(began, since) for began, ended in stretches + running)
-    return {"team": team, "workspace_hours": seconds / 3600, "running": len(running)}
+    running = [(each.running_since, now) for each in workspaces if each.is_live(now)]
+    paused = [each for each in workspaces if each.state == "paused"]
+    snapshots = [each for each in store.checkpoints.of_team(team, snapshots=True) if each.is_usable]
+    images = [each.image for each in paused] + [each.image for each in snapshots]
+    return {
+        "team": team,
+        "removed": team not in settings.teams,
+        "workspace_hours": sum(ended - max(began, since) for began, ended in stretches + running) / 3600,
+        "running": len(running),
+        "paused": len(paused),
+        "paused_bytes": _stored_bytes(store, {each.source for each in paused if each.source}),
+        "snapshots": len(snapshots),
+        "snapshot_bytes": _stored_bytes(store, [each.id for each in snapshots]),
+        "stranded": sum(settings.why_stranded(team, image) is not None for image in images),
+    }
+
+
+def _stored_bytes(store: "Store", checkpoint_ids: Iterable[str]) -> int:
+    """Compressed, and without the image. What two checkpoints share counts for each."""
+    from sandyard.store.checkpoints import snapshot_of
+    from sandyard.store.snapshot_format import SnapshotMissingError
+    from sandyard.store.snapshots import Snapshots
+
+    def size(checkpoint_id: str) -> int:
+        try:
+            return Snapshots(store).size(snapshot_of(checkpoint_id))
+        except SnapshotMissingError:  # it is still being uploaded
+            return 0
+
+    with ThreadPoolExecutor(_PARALLEL) as pool:
+        return sum(pool.map(size, checkpoint_ids))
+
+
+def _row(team: dict[str, Any]) -> list[object]:
+    return [
+        team["team"] + (" (removed)" if team["removed"] else ""),
+        f"{team['workspace_hours']:.2f}",
+        team["running"],
+        team["paused"],
+        f"{team['paused_bytes'] / GIB:.2f}",
+        team["snapshots"],
+        f"{team['snapshot_bytes'] / GIB:.2f}",
+        team["stranded"],
+    ]
 
 
 def usage(
@@ -27,16 +75,16 @@ def usage(
     as_json: JsonOption = False,
     stack: StackOption = None,
 ) -> None:
-    """Show each team's workspace-hours."""
+    """Show each team's workspace-hours, and the storage that its paused workspaces and snapshots take."""
     from sandyard.store.usage import KEEP_SECONDS
 
     seconds = duration_option("--since", since)
     if seconds > KEEP_SECONDS:
         raise CliError(f"--since: usage is kept for {KEEP_SECONDS // 86400} days")
     store, now = open_stack(stack).store, time.time()
-    teams = [usage_of(store, team, now - seconds, now) for team in store.settings.current().teams]
+    teams = [usage_of(store, team, now - seconds, now) for team in store.teams.ever(store.settings.current())]
+    teams = [each for each in teams if not each["removed"] or each["workspace_hours"] or each["stranded"]]
     if as_json:
         print(json.dumps(teams, indent=2))
     else:
-        rows = [[team["team"], f"{team['workspace_hours']:.2f}", team["running"]] for team in teams]
-        print_table(["TEAM", "WORKSPACE-HOURS", "RUNNING NOW"], rows, if_empty="No teams.")
+        print_table(_HEADINGS, list(map(_row, teams)), if_empty="No teams.")

@@ -1,6 +1,7 @@
 """Who may use a workspace, and its ports."""
 
 import hmac
+import time
 from contextlib import closing
 from urllib.parse import unquote
 
@@ -20,6 +21,14 @@ TRAFFIC_TOKEN = "e2b-traffic-access-token"  # as a header, a query parameter or 
 # Where E2B's SDK looks for the MCP endpoint, and for its token.
 MCP_PORT = 50005
 MCP_TOKEN_FILE = "/etc/mcp-gateway/.token"
+# Longer than a gateway's settings lag behind the API's.
+_NEW_TEAM_SECONDS = 15
+
+
+def check_team(workspace: Workspace, settings: PlatformSettings) -> None:
+    """A removed team's tokens stop working, as its keys do. One that has only just started may have a new team."""
+    if workspace.team not in settings.teams and time.time() - workspace.running_since > _NEW_TEAM_SECONDS:
+        raise RefusalError("unauthenticated", "this workspace's team was removed from the stack file")
 
 
 def check_envd_access(request: web.Request, workspace: Workspace) -> None:

@@ -74,6 +74,7 @@ class Gateway:
         is_health_check = (request.method, request.path) == ("GET", "/health")
         workspace = await self._directory.served(target.workspace_id, 0 if is_health_check else RECORD_SECONDS)
         access.check_envd_access(request, workspace)
+        access.check_team(workspace, await self._directory.settings())
         if is_health_check:  # which wakes nothing
             if workspace.state == "pausing" or not workspace.is_live(time.time()):
                 raise workspace_not_found(workspace.id, "it is paused")
@@ -98,6 +99,7 @@ class Gateway:
         may_be_mcp = target.port == access.MCP_PORT and access.bearer_token(request)
         if not (is_admitted or may_be_mcp):
             raise access.port_refusal(target.port)
+        access.check_team(workspace, await self._directory.settings())
         if (redirect := access.browser_sign_in(request, workspace)) is not None:
             return redirect
 

@@ -21,12 +21,21 @@ class Callers:
         api_key = self._find(secret, now)
         if api_key is None:
             raise ApiError(401, "the API key is not valid")
+        if api_key.team_removed_at is not None or self._end_if_team_is_removed(api_key, now):
+            raise ApiError(401, "the API key's team was removed from the stack file, which ended the key for good")
         if api_key.expires_at is not None and now >= api_key.expires_at:
             raise ApiError(401, "the API key has expired")
-        if api_key.team not in self._store.settings.current().teams:
-            raise ApiError(401, "the API key's team is no longer in the stack file")
         self._rate_limit.count(api_key.team, now)
         return api_key
+
+    def _end_if_team_is_removed(self, api_key: ApiKey, now: float) -> bool:
+        """The settings are read again first, because the team may be newer than the cached ones."""
+        settings = self._store.settings
+        if api_key.team in settings.current().teams or api_key.team in settings.current(max_age=0).teams:
+            return False
+        self._store.api_keys.end_with_team(api_key, now)
+        del self._known[api_key.sha256]
+        return True
 
     def _find(self, secret: str, now: float) -> ApiKey | None:
         cached = self._known.get(hash_key(secret))

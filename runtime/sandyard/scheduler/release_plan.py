@@ -12,6 +12,15 @@ MAX_BUILD_ATTEMPTS = 3
 ROLLOVER_SECONDS = 900
 
 
+def without_deleted_versions(release: Release, builds: Sequence[Build]) -> Release:
+    """The release, less any version that has no build left, as after its image was removed for a while."""
+    kept = {build.id for build in builds if build.state == "good"}
+    if all(version.id in kept for version in release.versions):
+        return release
+    current = next((version for version in release.versions if version.id in kept), None)
+    return Release(image=release.image, current=current, held=release.held if release.held in kept else None)
+
+
 def build_to_queue(image: ImageSettings, builds: Sequence[Build]) -> tuple[Trigger, int] | None:
     """The trigger and the attempt. `builds` are newest first. A failed one waits for a change or the schedule."""
     if not builds or builds[0].settings.inputs != image.inputs:

@@ -7,7 +7,7 @@ from aws_lambda_powertools import Logger
 
 from sandyard.scheduler.demand import pool_shards, pool_size
 from sandyard.scheduler.pool_plan import Pool
-from sandyard.scheduler.release_plan import build_to_queue, next_release, wanted_version
+from sandyard.scheduler.release_plan import build_to_queue, next_release, wanted_version, without_deleted_versions
 from sandyard.spec.settings import ImageSettings, PlatformSettings
 from sandyard.store.builds import Build, Trigger
 from sandyard.store.connect import Store
@@ -44,6 +44,11 @@ def advance_images(store: Store, settings: PlatformSettings, hosts: Mapping[str,
     for name, image in settings.images.items():
         builds[name] = _advance_builds(store, name, image, hosts, now)
         before = releases.get(name) or Release(image=name)
+        if (mended := without_deleted_versions(before, builds[name])) != before:
+            # What is left may be far older than what it was handing out.
+            request_build(store, name, image, "change", now)
+            store.releases.hold(name, mended.held)
+            before, builds[name] = mended, store.builds.of_image(name)
         wanted = wanted_version(image, before, builds[name])
         release = next_release(before, wanted, list(hosts.values()), settings.fleet.workspaces_per_host, now)
         size = pool_size(name, image, list(hosts.values()))

@@ -42,6 +42,7 @@ def state(workspace: Workspace) -> str:
 
 def listed(workspace: Workspace, settings: PlatformSettings) -> dict[str, Any]:
     is_paused = workspace.state == "paused"
+    expiry = expires_at(workspace, settings) if is_paused else None
     return _identity(workspace) | {
         "state": state(workspace),
         "startedAt": _timestamp(workspace.started_at),
@@ -51,7 +52,7 @@ def listed(workspace: Workspace, settings: PlatformSettings) -> dict[str, Any]:
         "diskSizeMB": workspace.disk_mib,
         "metadata": workspace.metadata | _notes(workspace),
         "pausedRetentionSeconds": workspace.keep_paused,
-        "expiresAt": _timestamp(expires_at(workspace, settings)) if is_paused else None,
+        "expiresAt": None if expiry is None else _timestamp(expiry),
     }
 
 

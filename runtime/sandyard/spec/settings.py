@@ -18,6 +18,9 @@ BUCKET_VARIABLE = "SANDYARD_BUCKET"
 
 BUILD_LOGS_PREFIX = "builds/"
 
+# The retention that means no expiry. It is a number, and is always written, because older hosts and functions need one.
+FOREVER = 100 * 365 * DAY
+
 
 def _as_far_as_known(spec: object) -> ImageSpec:
     """During a roll, old hosts read specs with keys that only new ones know."""
@@ -73,5 +76,12 @@ class PlatformSettings(Stored):
     teams: dict[str, TeamSettings]
     egress: EgressPolicy = EgressPolicy()
     traces: TraceSettings = TraceSettings()
-    keep_paused_seconds: int = 7 * DAY
-    keep_checkpoints_seconds: int = 30 * DAY
+    plain_env: list[str] = []  # variables whose values traces do not mask
+    keep_paused_seconds: int = FOREVER
+    keep_checkpoints_seconds: int = FOREVER
+
+    def why_stranded(self, team: str, image: str) -> str | None:
+        """Why the team's paused workspaces and snapshots of that image cannot be started, if they cannot."""
+        if team not in self.teams:
+            return "team removed"
+        return None if image in self.teams[team].images else "image removed"

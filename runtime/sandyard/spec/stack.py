@@ -12,6 +12,7 @@ from sandyard.spec.host import DriverName
 from sandyard.spec.mirrors import MIRRORS_GROUP, Mirrors
 from sandyard.spec.source_folder import IMAGE_FILE
 from sandyard.spec.stack_account import AccountConfig, IngressConfig, NetworkConfig
+from sandyard.spec.stack_data import DataConfig
 from sandyard.spec.stack_values import (
     NEVER,
     InstanceTypeName,
@@ -26,8 +27,7 @@ from sandyard.spec.stack_values import (
     VersionName,
     longest_gap,
 )
-from sandyard.spec.trace import TraceSettings
-from sandyard.spec.units import DAY, GIB, TIB, Duration, Size
+from sandyard.spec.units import DAY, GIB, TIB, Duration, DurationWithUnit, Size
 
 NAMESPACE = "sandyard"
 
@@ -51,7 +51,7 @@ class HostRange(Written):
 
 class RolloutConfig(Written):
     surge: int = Field(default=1, ge=1, le=100, description="Hosts above `hosts.max` during a roll.")
-    drain_timeout: Duration = Field(
+    drain_timeout: DurationWithUnit = Field(
         default=4 * 3600,
         ge=0,
         le=30 * DAY,
@@ -90,7 +90,7 @@ class FleetConfig(Written):
     idle_timeout: Duration = Field(
         default=900, ge=0, le=7 * DAY, description="How long a spare host stays empty before it is terminated."
     )
-    lost_after: Duration = Field(
+    lost_after: DurationWithUnit = Field(
         default=120,
         ge=30,
         le=3600,
@@ -165,7 +165,7 @@ class ImageConfig(Written):
 class Quota(Written):
     running: int | None = Field(default=None, ge=0, le=5000, description="The most running workspaces at once.")
     paused: int | None = Field(default=None, ge=0, le=5000, description="The most paused workspaces at once.")
-    max_lifetime: Annotated[Duration, Field(ge=1)] | None = Field(
+    max_lifetime: Annotated[DurationWithUnit, Field(ge=1)] | None = Field(
         default=None, description="The longest that one workspace may run."
     )
 
@@ -178,16 +178,6 @@ class TeamConfig(Written):
     quota: Quota = Field(default=Quota(), description="Its limits. One that is left out does not apply.")
 
 
-class PausedConfig(Written):
-    keep: Duration = Field(
-        default=7 * DAY, ge=1, le=3650 * DAY, description="How long a paused workspace can be resumed."
-    )
-
-
-class CheckpointsConfig(Written):
-    keep: Duration = Field(default=30 * DAY, ge=1, le=3650 * DAY, description="How long a checkpoint is kept.")
-
-
 class AlarmsConfig(Written):
     topic: TopicArn | None = Field(
         default=None, description="The ARN of an SNS topic that hears when an alarm is raised and when it clears."
@@ -195,16 +185,6 @@ class AlarmsConfig(Written):
     slow_create: Duration = Field(
         default=2, ge=1, le=60, description="An alarm is raised when one create in twenty takes the API longer."
     )
-
-
-class DataConfig(Written):
-    on_destroy: Annotated[Literal["retain", "delete"], Tidied] = Field(
-        default="retain",
-        description="`retain` leaves the bucket and the table. `delete` removes them, full or not.",
-    )
-    traces: TraceSettings = Field(default=TraceSettings(), description="The record of what each workspace did.")
-    paused: PausedConfig = Field(default=PausedConfig(), description="Paused workspaces.")
-    checkpoints: CheckpointsConfig = Field(default=CheckpointsConfig(), description="The SDK's snapshots.")
 
 
 class BundlesConfig(Written):

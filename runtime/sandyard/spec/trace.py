@@ -2,10 +2,8 @@
 
 import math
 
-from pydantic import Field
-
-from sandyard.spec.base import Written
-from sandyard.spec.units import DAY, KIB, MIB, Duration
+from sandyard.spec.base import Stored
+from sandyard.spec.units import DAY, KIB, MIB
 
 TRACES_PREFIX = "traces/"
 # Hosts create objects below this prefix, and can neither replace nor delete them.
@@ -21,9 +19,11 @@ MAX_KEPT_FILE = 256 * KIB
 MAX_DIGESTED_FILE = 16 * MIB  # masking and hashing cost about as much as all the rest of a transfer
 
 
-class TraceSettings(Written):
-    keep: Duration = Field(default=90 * DAY, ge=2 * DAY, le=3650 * DAY, description="How long a trace is kept.")
-    command_output: bool = Field(default=True, description="Whether a trace holds output, or only its digest.")
+class TraceSettings(Stored):
+    """Add no field here: older hosts refuse all the settings if this block has a key that they do not know."""
+
+    keep: int = 90 * DAY
+    command_output: bool = True
 
     @property
     def keep_days(self) -> int:

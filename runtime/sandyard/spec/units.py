@@ -15,6 +15,9 @@ _SECONDS = {
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
     **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
     **dict.fromkeys(["d", "day", "days"], DAY),
+    **dict.fromkeys(["w", "wk", "wks", "week", "weeks"], 7 * DAY),
+    **dict.fromkeys(["mo", "mos", "mon", "month", "months"], 30 * DAY),
+    **dict.fromkeys(["y", "yr", "yrs", "year", "years"], 365 * DAY),
 }
 _NUMBER = r"([0-9]{1,15}(?:\.[0-9]{1,6})?)"
 
@@ -28,14 +31,35 @@ def parse_size(value: object) -> int:
 
 
 def parse_duration(value: object) -> int:
-    """Seconds."""
-    text = str(value).strip().lower()
-    part = rf"{_NUMBER}\s*([a-z]+|$)\s*"
+    """Seconds. A month is 30 days, and a year 365."""
+    text = str(value).strip()
+    part = rf"{_NUMBER}\s*([A-Za-z]+|$)\s*"
     parts = re.findall(part, text) if len(text) <= 40 and re.fullmatch(rf"(?:{part})+", text) else []
-    if not parts or any(unit not in _SECONDS for _, unit in parts) or (len(parts) > 1 and not parts[-1][1]):
-        raise ValueError("expected a duration such as 300, 5m, 4h or 7d")
-    return int(sum(Decimal(number) * _SECONDS[unit] for number, unit in parts))
+    units = [_SECONDS.get(unit.lower(), 0) for _, unit in parts]
+    if not parts or not all(units) or (len(parts) > 1 and not parts[-1][1]):
+        raise ValueError("expected a duration such as 90s, 5m, 4h, 7d, 2w, 6mo or 1y")
+    for number, unit in parts:
+        # Beside hours or seconds an M is minutes. Beside years, even a small one may be meant as months.
+        could_be_months = unit == "M" or (unit == "m" and _SECONDS["y"] in units)
+        if could_be_months and not {_SECONDS["h"], _SECONDS["s"]}.intersection(units):
+            raise ValueError(f"{number}{unit} could be minutes or months; write {number}min or {number}mo")
+    return int(sum(Decimal(number) * unit for (number, _), unit in zip(parts, units, strict=True)))
+
+
+def parse_duration_with_unit(value: object) -> int:
+    """Seconds, for a duration after which something is deleted or ended. Only 0 needs no unit."""
+    seconds, text = parse_duration(value), str(value).strip()
+    if re.fullmatch(_NUMBER, text) and Decimal(text):
+        raise ValueError(f"a unit is needed: write {text}s to keep it as seconds, or {text}min, {text}h or {text}d")
+    return seconds
+
+
+def duration_text(seconds: int) -> str:
+    """In the largest unit, up to days, that divides it."""
+    units = {"d": DAY, "h": 3600, "m": 60, "s": 1}
+    return next(f"{seconds // size}{unit}" for unit, size in units.items() if seconds % size == 0)
 
 
 Size = Annotated[int, BeforeValidator(parse_size)]
 Duration = Annotated[int, BeforeValidator(parse_duration)]
+DurationWithUnit = Annotated[int, BeforeValidator(parse_duration_with_unit)]

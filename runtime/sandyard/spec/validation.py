@@ -13,7 +13,7 @@ from sandyard.spec.base import Name
 from sandyard.spec.credentials import BasicUser, KeyPrefix, Permission
 from sandyard.spec.errors import ConfigError, KeyPath, Mistake, choices, shown
 from sandyard.spec.image_values import AbsolutePath, EnvName, Package, UserName
-from sandyard.spec.units import GIB, MIB, TIB, parse_size
+from sandyard.spec.units import GIB, MIB, TIB, duration_text, parse_duration_with_unit, parse_size
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -134,10 +134,21 @@ def _reason(annotation: Any, details: ErrorDetails) -> str:
         return f"expected {_PATTERNS[context['pattern']]}"
     if kind in _BOUNDS:
         name, words = _BOUNDS[kind]
-        is_size = any(getattr(note, "func", None) is parse_size for note in get_args(annotation))
-        return f"expected {words} {size_text(context[name]) if is_size else context[name]}"
+        return f"expected {words} {_bound_text(annotation, context[name])}"
     message = details["msg"].removeprefix("Value error, ")
     return message if kind == "value_error" else message[:1].lower() + message[1:]
+
+
+def _bound_text(annotation: Any, bound: int) -> str:
+    """A bound as it would be written in that field."""
+    parsers = _parsers(annotation)
+    if parse_size in parsers:
+        return size_text(bound)
+    return duration_text(bound) if parse_duration_with_unit in parsers else str(bound)
+
+
+def _parsers(annotation: Any) -> set[object]:
+    return {getattr(annotation, "func", None)}.union(*map(_parsers, get_args(annotation)))
 
 
 def size_text(size: int) -> str:

@@ -21,6 +21,7 @@ class ApiKey(Stored):
     created_at: float
     expires_at: float | None = None
     last_used_at: float | None = None
+    team_removed_at: float | None = None
 
     @property
     def id(self) -> str:
@@ -58,7 +59,15 @@ class ApiKeys:
     def note_use(self, api_key: ApiKey, now: float) -> None:
         """Only as often as `USE_PRECISION_SECONDS`, so that a busy key is no hot item."""
         if now - (api_key.last_used_at or 0) >= USE_PRECISION_SECONDS:
-            self._table.update(_key(api_key.sha256), {"last_used_at": now}, only_if=Attr("sha256").exists())
+            self._change(api_key, {"last_used_at": now})
+
+    def end_with_team(self, api_key: ApiKey, now: float) -> None:
+        """End a removed team's key for good. It expires too, which is all that an older API function looks at."""
+        if api_key.team_removed_at is None:
+            self._change(api_key, {"team_removed_at": now, "expires_at": min(now, api_key.expires_at or now)})
 
     def revoke(self, api_key: ApiKey) -> None:
         self._table.delete(_key(api_key.sha256))
+
+    def _change(self, api_key: ApiKey, changes: Item) -> None:
+        self._table.update(_key(api_key.sha256), changes, only_if=Attr("sha256").exists())

@@ -1,4 +1,4 @@
-"""The teams that there have been, so that what one leaves behind is still cleared away."""
+"""The teams that there have been, so that what a removed one leaves behind can still be found."""
 
 from sandyard.spec.settings import PlatformSettings
 from sandyard.store.table import Table, key
@@ -11,8 +11,13 @@ class Teams:
         self._table = table
 
     def ever(self, settings: PlatformSettings) -> list[str]:
-        """Notes the present ones as it goes."""
-        known: set[str] = (self._table.get(_KEY) or {}).get("names", set())
-        if new := settings.teams.keys() - known:
+        """The stack file's teams, then those that were removed from it. It writes nothing."""
+        return [*settings.teams, *sorted(self._noted() - settings.teams.keys())]
+
+    def note(self, settings: PlatformSettings) -> None:
+        """Remember the stack file's teams."""
+        if new := settings.teams.keys() - self._noted():
             self._table.update(_KEY, add={"names": new})
-        return sorted(known | new)
+
+    def _noted(self) -> set[str]:
+        return set((self._table.get(_KEY) or {}).get("names", ()))

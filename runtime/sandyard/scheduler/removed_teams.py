@@ -1,0 +1,16 @@
+"""What happens to a team that is taken out of the stack file: its keys end, and its workspaces are paused."""
+
+from sandyard.store.connect import Store
+from sandyard.store.workspaces import Capture, Workspace
+
+
+def end_keys(store: Store, team: str, now: float) -> None:
+    """They stay ended if a team of that name is added again."""
+    for api_key in store.api_keys.of_team(team):
+        store.api_keys.end_with_team(api_key, now)
+
+
+def pause_and_keep(store: Store, workspace: Workspace, now: float) -> None:
+    """One that is starting, or taking a checkpoint, is left for the next tick."""
+    if workspace.state == "running" and store.pauses.ask(workspace, Capture(kind="pause"), now):
+        store.doorbells.ring(workspace.host, workspace.id)

@@ -1,0 +1,43 @@
+"""How far retention's pass over the records has come, so that the next tick goes on from there."""
+
+from typing import TYPE_CHECKING, Literal
+
+from pydantic import BaseModel, ValidationError
+
+from sandyard.spec.snapshots import COLLECTOR_PREFIX
+from sandyard.spec.units import GIB
+from sandyard.store.objects import Objects
+
+if TYPE_CHECKING:
+    from sandyard.store.connect import Store
+
+_KEY = COLLECTOR_PREFIX + "retention.json"
+
+Stage = Literal["workspaces", "snapshots", "checkpoints", "versions"]
+
+
+class RetentionPass(BaseModel):
+    format: Literal[1] = 1
+    started_at: float
+    remaining: list[tuple[Stage, str]]  # each with the name of its team or image
+    position: str | None = None  # of the last record done in the first of those
+    checkpoints_in_use: set[str] = set()  # by the team in hand
+    versions_in_use: set[str] = set()
+
+
+class RetentionProgress:
+    """An object in S3, because the sets can outgrow a DynamoDB item."""
+
+    def __init__(self, store: "Store") -> None:
+        self._objects = Objects(store)
+
+    def load(self) -> RetentionPass | None:
+        """The pass that is under way, if there is one."""
+        try:
+            saved = RetentionPass.model_validate_json(self._objects.read(_KEY, GIB) or b"")
+        except ValidationError:
+            return None  # starting again is always safe
+        return saved if saved.remaining else None
+
+    def save(self, progress: RetentionPass) -> None:
+        self._objects.replace(_KEY, progress.model_dump_json().encode())
