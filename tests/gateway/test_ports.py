@@ -28,6 +28,9 @@ async def guest_app(request):
     if request.path == "/zipped":
         headers = [("Content-Encoding", "gzip"), ("Set-Cookie", "a=1"), ("Set-Cookie", "b=2")]
         return web.Response(body=gzip.compress(b"text"), headers=headers)
+    if request.path == "/cookies":
+        cookies = [f"a=domain=1; Path=/; Domain={DOMAIN}; HttpOnly", f"b=2;\tDOMAIN =.{DOMAIN};domain={DOMAIN}"]
+        return web.Response(headers=[*(("Set-Cookie", each) for each in cookies), ("Clear-Site-Data", '"*"')])
     if request.path == "/broken":
         response = web.StreamResponse()
         await response.prepare(request)
@@ -84,6 +87,12 @@ def test_a_request_reaches_the_port_as_written_but_for_tokens(fetch, record, por
     assert expected.items() <= seen["headers"].items()
     assert record.token not in reply.text
     assert record.traffic_token not in reply.text
+
+
+def test_a_reply_sets_and_clears_no_cookie_of_another_workspace(fetch, record):
+    headers = fetch("/cookies", **{TOKEN: record.traffic_token}).headers
+    assert headers.get_list("Set-Cookie") == ["a=domain=1; Path=/; HttpOnly", "b=2"]
+    assert headers["Clear-Site-Data"] == '"cache", "storage", "executionContexts"'
 
 
 def test_headers_can_name_the_port(fetch, record, port):
