@@ -30,11 +30,32 @@ def test_streams_go_both_ways(box, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::aiohttp.BadContentDispositionHeader")
 def test_odd_names_stay_as_they_are(box, tmp_path):
-    names = ["two words", 'say "hi"; a; b', "back\\slash", "файл 名", "100%41+&#?", "$(id)", "new\nline"]
-    box.files.write_files([{"path": f"{tmp_path}/{name}", "data": name} for name in names])
+    in_a_form = ["two words", "a; b", "back\\slash", "файл 名", "100%41+&#?", "$(id)"]
+    alone = ['say "hi"; a; b', "say %22hi%22; a; b", "new\nline"]
+    box.files.write_files([{"path": f"{tmp_path}/{name}", "data": name} for name in in_a_form])
+    for name in alone:
+        box.files.write(f"{tmp_path}/{name}", name)
+    names = in_a_form + alone
     assert {file.name: file.read_text() for file in tmp_path.iterdir()} == {name: name for name in names}
     for name in names:
         assert box.files.read(f"{tmp_path}/{name}") == name
+
+
+@pytest.mark.parametrize("name", ["a%22b", 'a"b'])
+def test_a_name_that_a_form_cannot_tell_from_another_is_refused(box, tmp_path, name):
+    files = [{"path": f"{tmp_path}/{each}", "data": "new"} for each in ("first", name)]
+    with pytest.raises(e2b.InvalidArgumentException, match=r"use_octet_stream=True; only the first 1 of"):
+        box.files.write_files(files)
+    assert [file.name for file in tmp_path.iterdir()] == ["first"]
+    box.files.write_files(files, use_octet_stream=True)
+    assert {file.name for file in tmp_path.iterdir()} == {"first", name}
+
+
+def test_an_upload_whose_answer_would_be_too_long_says_how_far_it_got(box, tmp_path, monkeypatch):
+    monkeypatch.setattr("sandyard.gateway.files.MAX_ANSWER", 1)
+    with pytest.raises(e2b.InvalidArgumentException, match="only the first 1 of"):
+        box.files.write_files([{"path": f"{tmp_path}/{name}", "data": ""} for name in "abc"])
+    assert [file.name for file in tmp_path.iterdir()] == ["a"]
 
 
 def test_errors_become_the_sdks_own(box, tmp_path):

@@ -16,10 +16,13 @@ from sandyard.gateway.visit import Visit
 from sandyard.guest import protocol
 from sandyard.guest.protocol import AgentError, Message
 from sandyard.spec.trace import MAX_DIGESTED_FILE, MAX_KEPT_FILE
+from sandyard.spec.units import MIB
 
 MAX_METADATA = 3000  # ext4 keeps a file's extended attributes in one block
 MAX_METADATA_KEYS = 32
 MAX_METADATA_KEY = 200
+MAX_ANSWER = 16 * MIB  # to one upload, which lists its files
+_BYTES_PER_ENTRY = 64
 _METADATA_HEADER = "x-metadata-"
 _PARAMETERS = {"path", "username", "signature", "signature_expiration"}
 
@@ -49,15 +52,22 @@ async def read(visit: Visit) -> web.StreamResponse:
 async def write(visit: Visit) -> web.Response:
     _refuse_options(visit.request)
     metadata = _metadata(visit.request)
+    paths: list[str] = []
+    room = MAX_ANSWER
     try:
-        paths = [
-            await _write_one(visit, protocol.WriteFile(_checked(path), visit.user, metadata), chunks)
-            async for path, chunks in uploads(visit.request)
-        ]
-    except AgentError as error:
-        if error.code == "resource_exhausted":
-            raise RefusalError(error.code, str(error), HTTPStatus.INSUFFICIENT_STORAGE) from error
-        raise
+        async for path, chunks in uploads(visit.request):
+            if room < 0:
+                raise invalid(f"the list of one upload's files may take at most {MAX_ANSWER // MIB} MiB")
+            paths.append(await _write_one(visit, protocol.WriteFile(_checked(path), visit.user, metadata), chunks))
+            room -= len(paths[-1]) + _BYTES_PER_ENTRY + len(str(metadata))
+    except (AgentError, RefusalError) as error:
+        if error.code == "unavailable":
+            raise
+        refusal = RefusalError.of(error)
+        is_full = isinstance(error, AgentError) and error.code == "resource_exhausted"
+        done = f"; only the first {len(paths)} of the files were written" if paths else ""
+        status = HTTPStatus.INSUFFICIENT_STORAGE if is_full else refusal.status
+        raise RefusalError(refusal.code, f"{error}{done}", status) from error
     common = {"type": "file"} | ({"metadata": metadata} if metadata else {})
     return web.json_response([{"name": posixpath.basename(path), "path": path, **common} for path in paths])
 
@@ -80,7 +90,7 @@ async def _write_one(visit: Visit, request: protocol.WriteFile, chunks: AsyncIte
 
 
 async def _head(chunks: AsyncIterator[bytes]) -> bytes:
-    """Opening a file empties it. With this much read first, a small upload that is cut short spoils nothing."""
+    """An older agent empties a file as it opens it. With this much read first, a small broken upload spoils nothing."""
     head = bytearray()
     while len(head) <= protocol.CHUNK and (chunk := await anext(chunks, None)) is not None:
         head += chunk

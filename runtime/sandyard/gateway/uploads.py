@@ -12,10 +12,10 @@ from sandyard.guest.protocol import CHUNK
 
 Upload = tuple[str, AsyncIterator[bytes]]
 
-MAX_FILES = 10_000
 GZIP_FORMAT = 16 + zlib.MAX_WBITS
 _FILENAME = re.compile(r';\s*filename="((?:[^"\\]|\\.)*)"', re.IGNORECASE)
-_FILENAME_ESCAPE = re.compile(r'\\([\\"])|%(22|0A|0D|09)')
+_FILENAME_ESCAPE = re.compile(r'\\([\\"])')
+_FORM_ESCAPE = re.compile(r"%(22|0A|0D|09)")
 
 
 async def uploads(request: web.Request) -> AsyncIterator[Upload]:
@@ -45,8 +45,8 @@ async def _parts(request: web.Request, path: str | None) -> AsyncIterator[Upload
             if not isinstance(part, BodyPartReader) or not (name := path or _filename(part)):
                 raise invalid("each part must be one file with a filename")
             count += 1
-            if count > (1 if path else MAX_FILES):
-                raise invalid(f"an upload holds one file if the query gives a path, and else at most {MAX_FILES}")
+            if path and count > 1:
+                raise invalid("an upload holds one file if the query gives a path")
             yield name, _part_chunks(part)
     except (ValueError, AssertionError, HttpProcessingError) as error:
         raise invalid("the multipart body is malformed") from error
@@ -55,11 +55,17 @@ async def _parts(request: web.Request, path: str | None) -> AsyncIterator[Upload
 
 
 def _filename(part: BodyPartReader) -> str | None:
-    """aiohttp's own reading drops a leading slash, and keeps the escapes that HTML forms use."""
+    """aiohttp's own reading drops a leading slash."""
     match = _FILENAME.search(part.headers.get(hdrs.CONTENT_DISPOSITION, ""))
     if not match:
         return part.filename
-    return _FILENAME_ESCAPE.sub(lambda escape: escape[1] or chr(int(escape[2], 16)), match[1])
+    # Forms write a quote as %22, but leave a percent sign as it is. Either reading could overwrite the wrong file.
+    if escape := _FORM_ESCAPE.search(match[1]):
+        raise invalid(
+            f"in a form upload, {escape[0]} in {match[1][:200]!r} could also mean {chr(int(escape[1], 16))!r}: "
+            "write this file with files.write, or pass use_octet_stream=True"
+        )
+    return _FILENAME_ESCAPE.sub(r"\1", match[1])
 
 
 async def _part_chunks(part: BodyPartReader) -> AsyncIterator[bytes]:
