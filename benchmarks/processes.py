@@ -14,7 +14,7 @@ _PARTS = {
     "\0sandyard.gateway\0": "gateway",
     "\0sandyard.host\0": "host agent",
     "\0sandyard.egress\0": "egress",
-    "\0sandyard.guest\0": "guest agent",
+    "sandyard-guest\0": "guest agent",
     "\0sandyard.local\0": "embedded cloud",
 }
 
@@ -27,8 +27,7 @@ def parts_under(root: int) -> dict[int, str]:
         folder = Path(f"/proc/{(pid := unvisited.pop())}")
         with suppress(OSError):
             command = (folder / "cmdline").read_text(errors="replace")
-            is_init = (folder / "comm").read_text().strip() == "tini"  # whose arguments name the agent
-            if not is_init and (mark := next((mark for mark in _PARTS if mark in command), None)):
+            if mark := next((mark for mark in _PARTS if mark in command), None):
                 parts[pid] = _PARTS[mark]
             unvisited += [int(child) for file in folder.glob("task/*/children") for child in file.read_text().split()]
     return parts

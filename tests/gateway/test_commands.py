@@ -70,8 +70,10 @@ def test_a_command_outlives_its_client_and_can_be_listed_joined_and_killed(box):
         joined.wait(on_stdout=lambda _: box.commands.kill(command.pid))
     assert (raised.value.stdout, raised.value.exit_code, raised.value.error) == ("again\n", -1, "signal: killed")
     assert box.commands.kill(command.pid) is False
+    with pytest.raises(e2b.CommandExitException, match="code -1"):
+        box.commands.connect(command.pid).wait()
     with pytest.raises(e2b.NotFoundException):
-        box.commands.connect(command.pid)
+        box.commands.connect(2**31)
 
 
 def test_a_command_can_be_found_by_its_tag(gateways):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -58,6 +59,13 @@ def test_stop_ends_the_last_service_first_and_kills_one_that_will_not_go(supervi
     supervisor.run("stop", "state", check=True)
     assert supervisor.read("order") == "last\nfirst\n"
     assert not is_running(int(supervisor.read("deaf")))
+
+
+def test_the_supervisor_does_not_look_like_python(supervisor):
+    supervisor.start(steady="sleep 999")
+    process = Path("/proc", supervisor.read("state/supervisor.pid").strip())
+    assert (process / "cmdline").read_text().rstrip("\0") == "sandyard-helper start"
+    assert (process / "comm").read_text() == "sandyard-helper\n"
 
 
 def test_a_log_keeps_only_its_end(tmp_path, monkeypatch):

@@ -31,8 +31,8 @@ def python_command(root: Path) -> list[str]:
     return [f"{root}/lib/agent", "--library-path", f"{root}/lib", f"{root}/bin/python", "-I", "-S", "-X", "utf8"]
 
 
-# tini reaps orphans. When the agent ends, so does the workspace.
-AGENT_COMMAND = [f"{MOUNT_POINT}/bin/tini", "--", *python_command(MOUNT_POINT), "-m", "sandyard.guest"]
+# Process 1, which starts the agent and keeps it running.
+AGENT_COMMAND = [*python_command(MOUNT_POINT), "-m", "sandyard.guest"]
 
 
 def build_interpreter(cache_dir: Path, mirror: str | None) -> Path:

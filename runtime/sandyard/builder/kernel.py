@@ -21,7 +21,7 @@ TAP_ADDRESS, VM_ADDRESS = "198.18.62.1", "198.18.62.2"
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _BOOT_MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"]
 
-# If this fails, or the agent ends, the kernel panics and the VMM exits. The drives are in the driver's order.
+# If this fails, the kernel panics and the VMM exits. The drives are in the driver's order.
 _INIT = f"""#!/bin/busybox sh
 set -e
 /bin/busybox --install -s /bin
@@ -30,7 +30,7 @@ for module in /modules/*; do insmod "$module"; done
 
 mount -t ext4 -o noinit_itable /dev/vda /root
 mount -t ext4 -o ro /dev/vdb /root{MOUNT_POINT}
-mount -t ext4 -o ro /dev/vdc /root/usr/lib/modules
+mount -t ext4 -o ro /dev/vdc /root/usr/lib/modules || true  # the guest may have moved the folder
 mount -t proc -o nosuid,noexec,nodev proc /root/proc
 mount -t sysfs -o nosuid,noexec,nodev sysfs /root/sys
 mount -t cgroup2 -o nosuid,noexec,nodev cgroup2 /root/sys/fs/cgroup

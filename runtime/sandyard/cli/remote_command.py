@@ -13,6 +13,8 @@ from typing import Any
 import httpx
 from e2b import Sandbox, SandboxException
 
+from sandyard.spec.envd import WAIT_FOR_READER
+
 _ENVELOPE = struct.Struct(">BI")
 _SILENCE_SECONDS = 180  # a quiet stream is pinged far more often
 _SIGNALS = {(signal.strsignal(number) or "").partition(":")[0].lower(): number for number in range(1, 32)}
@@ -34,7 +36,7 @@ class RemoteCommand:
         self.box = box
         self.exit_code: int | None = None  # 128 and the signal's number, as in a shell
         self.timed_out = False
-        process = {"cmd": argv[0], "args": argv[1:], "envs": env or {}, "cwd": cwd}
+        process = {"cmd": argv[0], "args": argv[1:], "envs": {**WAIT_FOR_READER, **(env or {})}, "cwd": cwd}
         pty = terminal and {"size": {"cols": terminal[0], "rows": terminal[1]}}
         headers = {"Connect-Timeout-Ms": str(round(timeout * 1000))} if timeout else {}
         if user:

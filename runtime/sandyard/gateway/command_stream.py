@@ -32,10 +32,26 @@ class Command:
         self.call = call
         self.pid = first_answer["pid"] if type(first_answer.get("pid")) is int else 0
         self.has_terminal = first_answer.get("terminal") is True
+        self._has_backlog = first_answer.get("backlog") is True  # an older agent would take any message for a mute
+        self._received = 0
+
+    def allow_dropping(self) -> None:
+        """Let the command go on if this client stops reading."""
+        self._tell({"may_drop": True})
+
+    def note_client_gone(self) -> None:
+        """What has not been passed on by now is kept for the next client."""
+        self._tell({"received": self._received})
+
+    def _tell(self, message: Message) -> None:
+        if self._has_backlog:
+            with suppress(OSError):  # so few bytes never have to wait
+                self.call.socket.send(protocol.message_frame(message))
 
     async def next(self) -> Output | Exit:
         kind, payload = await self.call.receive()
         if kind in _STREAMS:
+            self._received += protocol.HEADER.size + len(payload)
             return Output(_STREAMS[kind], payload)
         return protocol.parse_exit(protocol.parse_message(kind, payload))
 
@@ -59,7 +75,9 @@ class TracedCommand(Command):
             raise
         if isinstance(event, Exit):
             ending: Fields = {"exit_code": event.code, "signal": event.signal, "timed_out": event.timed_out}
-            self._record(ending, finished=not self._muted)
+            if event.ran_out_of:
+                ending["ran_out_of"] = event.ran_out_of
+            self._record(ending, finished=not (self._muted or event.dropped_output))
         else:
             self._output[event.stream].add(event.data)
         return event
@@ -90,17 +108,31 @@ class TracedCommand(Command):
 
 
 async def stream(request: web.Request, command: Command, keepalive: int) -> web.StreamResponse:
-    response = await connect_rpc.begin_stream(request, {"event": {"start": {"pid": command.pid}}})
+    try:
+        response = await connect_rpc.begin_stream(request, {"event": {"start": {"pid": command.pid}}})
+        await _relay(command, response, keepalive)
+    except BaseException:
+        command.note_client_gone()
+        raise
+    return response
+
+
+async def _relay(command: Command, response: web.StreamResponse, keepalive: int) -> None:
     try:
         while not isinstance(event := await _next_within(command, keepalive), Exit):
             if event:
                 await response.write(_data_event("pty" if command.has_terminal else event.stream, event.data))
             else:
                 await response.write(_event({"keepalive": {}}))
+        if event.ran_out_of and not command.has_terminal:  # the SDK's exception shows stderr, but not `error`
+            await response.write(_data_event("stderr", f"sandyard: {_shortage(event)}\n".encode()))
         await response.write_eof(_ending(event))
     except AgentError as error:
         await response.write_eof(connect_rpc.end_of_stream(RefusalError.of(error)))
-    return response
+
+
+def _shortage(ended: Exit) -> str:
+    return f"the workspace ran out of {ended.ran_out_of}, and a process was killed"
 
 
 async def _next_within(command: Command, seconds: int) -> Output | Exit | None:
@@ -120,7 +152,7 @@ def _ending(ended: Exit) -> bytes:
     else:
         end = {"exitCode": ended.code, "exited": True, "status": f"exit status {ended.code}"}
     if ended.code:
-        end["error"] = end["status"]
+        end["error"] = f"{end['status']} ({_shortage(ended)})" if ended.ran_out_of else end["status"]
     return _event({"end": end}) + connect_rpc.end_of_stream()
 
 

@@ -15,6 +15,7 @@ from sandyard.gateway.tracing import describe_error
 from sandyard.gateway.visit import Visit
 from sandyard.guest import protocol
 from sandyard.guest.protocol import Message
+from sandyard.spec.envd import WAIT_FOR_READER
 from sandyard.spec.trace import MAX_KEPT_OUTPUT
 from sandyard.spec.units import MIB
 
@@ -28,6 +29,8 @@ async def start(visit: Visit) -> web.StreamResponse:
     message = await connect_rpc.read_message(visit.request, messages.StartRequest, connect_rpc.STREAM)
     keepalive = connect_rpc.keepalive_seconds(visit.request)
     command = await _launch(visit, message)
+    if (visit.workspace.env | message.process.envs).items().isdisjoint(WAIT_FOR_READER.items()):
+        command.allow_dropping()
     try:
         return await command_stream.stream(visit.request, command, keepalive)
     finally:
@@ -42,7 +45,9 @@ async def connect(visit: Visit) -> web.StreamResponse:
     keepalive = connect_rpc.keepalive_seconds(visit.request)
     call, answer = await visit.agent.open(protocol.Attach(await find_pid(visit, message.process)))
     with closing(call):
-        return await command_stream.stream(visit.request, Command(call, answer), keepalive)
+        command = Command(call, answer)
+        command.allow_dropping()
+        return await command_stream.stream(visit.request, command, keepalive)
 
 
 async def list_running(visit: Visit) -> web.Response:

@@ -1,4 +1,7 @@
-"""The agent's entry point. It does without argparse, whose memory every workspace would pay for."""
+"""The entry point: init if this is process 1, and else the agent alone.
+
+It does without argparse, whose memory every workspace would pay for.
+"""
 
 import os
 import resource
@@ -7,6 +10,8 @@ import socket
 import sys
 
 from sandyard.guest.agent import Agent
+from sandyard.guest.init import Init
+from sandyard.guest.shared_state import SharedState
 
 _OPEN_FILES = 8192
 
@@ -24,7 +29,9 @@ def main() -> None:
             sys.exit("usage: python -m sandyard.guest (--listen-fd N | --vsock PORT)")
     listener.listen(1024)
     _set_what_commands_inherit()
-    Agent().serve(listener)
+    if os.getpid() == 1:
+        Init(listener).run()
+    Agent(SharedState()).serve(listener)
 
 
 def _set_what_commands_inherit() -> None:

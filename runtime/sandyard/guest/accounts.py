@@ -2,9 +2,13 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 from sandyard.guest.protocol import AgentError
+from sandyard.guest.replacement import open_regular
+
+_MAX_FILE = 4 * 2**20
 
 
 class Account(NamedTuple):
@@ -22,7 +26,16 @@ class Defaults(NamedTuple):
     env: Mapping[str, str] = {}
 
     def account(self, user: str | None) -> Account:
-        return find_account(user or self.user)
+        name = user or self.user
+        try:
+            return find_account(name)
+        except AgentError:
+            # With /etc/passwd damaged, the image's user is still whoever owns that user's home.
+            if name and name == self.user:
+                with suppress(OSError):
+                    home = os.stat(f"/home/{name}")
+                    return Account(name, home.st_uid, home.st_gid, [home.st_gid], f"/home/{name}", "/bin/sh")
+            raise
 
     def resolve(self, path: str, account: Account) -> str:
         """`~` is the user's home. A relative path starts from the workdir, or from the home if there is none."""
@@ -36,7 +49,7 @@ class Defaults(NamedTuple):
 def find_account(name: str | None) -> Account:
     """The agent's own, if no name is given. `pwd` would load the image's NSS modules into the agent's other libc."""
     for user, _, uid, gid, _, home, shell in _rows("/etc/passwd", 7):
-        if user == name or (name is None and int(uid) == os.geteuid()):
+        if gid.isdecimal() and (user == name or (name is None and int(uid) == os.geteuid())):
             groups = {int(row[2]) for row in _rows("/etc/group", 4) if user in row[3].split(",")}
             return Account(user, int(uid), int(gid), sorted({int(gid), *groups}), home or "/", shell or "/bin/sh")
     if name in (None, "root"):
@@ -52,8 +65,9 @@ def names_by_id() -> tuple[dict[int, str], dict[int, str]]:
 
 def _rows(path: str, width: int) -> list[list[str]]:
     try:
-        with open(path, encoding="utf-8", errors="replace") as file:
-            rows = [line.strip().split(":") for line in file]
-    except (FileNotFoundError, PermissionError):
+        with open_regular(path, os.O_RDONLY) as file:
+            lines = file.read(min(os.fstat(file.fileno()).st_size, _MAX_FILE)).decode(errors="replace").split("\n")
+    except (OSError, AgentError):
         return []
+    rows = [line.strip().split(":") for line in lines]
     return [row for row in rows if len(row) == width and row[2].isdecimal()]

@@ -1,17 +1,17 @@
 """Serves each connection's one request in a thread of its own."""
 
 import errno
+import os
 import socket
-import sys
-import threading
 import time
 from contextlib import suppress
 
 from sandyard.guest import entries, files, identity, ports, protocol, usage, watchers
-from sandyard.guest.accounts import Defaults
 from sandyard.guest.channel import Channel
 from sandyard.guest.processes import Processes
 from sandyard.guest.protocol import AgentError, Message
+from sandyard.guest.shared_state import SharedState
+from sandyard.guest.threads import start_thread
 
 _CODES = {
     **dict.fromkeys([errno.ENOENT, errno.ESRCH], "not_found"),
@@ -24,9 +24,10 @@ _CODES = {
 
 
 class Agent:
-    def __init__(self) -> None:
-        self._defaults = Defaults()
-        self._processes = Processes()
+    def __init__(self, state: SharedState) -> None:
+        self._state = state
+        self._defaults = state.load_defaults()
+        self._processes = Processes(state)
         self._watches = watchers.KeptWatches()
 
     def serve(self, listener: socket.socket) -> None:
@@ -35,10 +36,11 @@ class Agent:
                 connection, peer = listener.accept()
                 # Over vsock's loopback, any user of this machine could otherwise ask to be root.
                 if listener.family != socket.AF_VSOCK or peer[0] == socket.VMADDR_CID_HOST:
-                    threading.Thread(target=self._serve_connection, args=[connection], daemon=True).start()
+                    start_thread(self._serve_connection, connection)
                 del connection
-            except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
-                print(f"sandyard agent: cannot take a connection: {error}", file=sys.stderr)
+                self._state.connections.increment()
+            except (OSError, AgentError) as error:  # out of descriptors or threads, for now
+                report(f"cannot take a connection: {error}")
                 time.sleep(0.1)
 
     def _serve_connection(self, connection: socket.socket) -> None:
@@ -61,8 +63,9 @@ class Agent:
             case protocol.Ping():
                 channel.send_message({"version": protocol.VERSION})
             case protocol.Setup():
-                self._defaults = identity.set_up(request)
-                channel.send_message({})
+                self._defaults, skipped = identity.set_up(request)
+                self._state.save_defaults(self._defaults)
+                channel.send_message({"skipped": skipped} if skipped else {})
             case protocol.Usage():
                 channel.send_message(usage.measure())
             case protocol.Dial(port):
@@ -112,6 +115,12 @@ class Agent:
                 channel.send_message(self._watches.add(request, self._defaults))
             case protocol.Watch():
                 watchers.stream(channel, request, self._defaults)
+
+
+def report(text: str) -> None:
+    """Print to the console, unless that is full."""
+    with suppress(OSError):
+        os.write(2, f"sandyard: {text}\n".encode(errors="replace"))
 
 
 def _describe(error: Exception) -> Message:

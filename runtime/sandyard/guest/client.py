@@ -1,5 +1,6 @@
 """Blocking calls to a guest agent. Each raises only `AgentError`, and its `timeout` covers the whole call."""
 
+import logging
 import os
 import socket
 import time
@@ -14,6 +15,8 @@ from sandyard.guest.protocol import AgentError
 
 MAX_OUTPUT = 2**20
 _SECONDS_TO_KILL = 10
+
+log = logging.getLogger(__name__)
 
 
 class Completed(NamedTuple):
@@ -44,7 +47,8 @@ def wait_until_ready(socket_path: Path, timeout: float, interval: float = 0.01) 
 
 def set_up(socket_path: Path, setup: protocol.Setup, timeout: float = 10) -> None:
     with call(socket_path, setup, timeout) as channel:
-        channel.receive_message()
+        if skipped := channel.receive_message().get("skipped"):
+            log.warning("Workspace %s runs without part of its set-up: %.1000r", setup.hostname, skipped)
 
 
 def run(

@@ -2,22 +2,18 @@
 
 import os
 import socket
-import stat
-from collections.abc import Mapping
 from contextlib import suppress
-from io import FileIO
 
 from sandyard.guest import kernel, protocol
 from sandyard.guest.accounts import Defaults
 from sandyard.guest.channel import Channel
 from sandyard.guest.protocol import AgentError, PathRequest, ReadFile, WriteFile
-
-_METADATA = "user.e2b."  # the extended attributes that E2B's SDK documents
+from sandyard.guest.replacement import METADATA, open_regular, replacing, write_all
 
 
 def read(channel: Channel, request: ReadFile, defaults: Defaults) -> None:
     path = become_user(request, defaults)
-    with _open_regular(path, "r") as file:
+    with open_regular(path, os.O_RDONLY) as file:
         channel.send_message({"path": path})
         channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, protocol.SEND_BUFFER)
         while chunk := file.read(protocol.CHUNK):
@@ -30,13 +26,11 @@ def write(channel: Channel, request: WriteFile, defaults: Defaults) -> None:
     if request.path.endswith("/"):
         raise AgentError("invalid_argument", f"{path}/ names a directory, not a file")
     make_directories(os.path.dirname(path))
-    with _open_regular(path, "w") as file:
-        _replace_metadata(file.fileno(), request.metadata)
+    with replacing(path, request.metadata) as file:
         channel.send_message({"path": path})
         kind, chunk = channel.receive()
         while kind == protocol.DATA:
-            while chunk:
-                chunk = chunk[file.write(chunk) :]
+            write_all(file, chunk)
             kind, chunk = channel.receive()
     channel.send_message({})
 
@@ -67,24 +61,6 @@ def read_metadata(path: str) -> dict[str, str]:
     metadata = {}
     with suppress(OSError):
         for name in os.listxattr(path, follow_symlinks=False):
-            if name.startswith(_METADATA):
-                metadata[name.removeprefix(_METADATA)] = os.getxattr(path, name).decode(errors="replace")
+            if name.startswith(METADATA):
+                metadata[name.removeprefix(METADATA)] = os.getxattr(path, name).decode(errors="replace")
     return metadata
-
-
-def _replace_metadata(file: int, metadata: Mapping[str, str]) -> None:
-    with suppress(OSError):  # a file system without extended attributes has none to remove
-        for name in os.listxattr(file):
-            if name.startswith(_METADATA):
-                os.removexattr(file, name)
-    for key, value in metadata.items():
-        os.setxattr(file, _METADATA + key, value.encode())
-
-
-def _open_regular(path: str, mode: str) -> FileIO:
-    """A pipe or a device could block, or never end."""
-    file = FileIO(path, mode, opener=lambda name, flags: os.open(name, flags | os.O_NONBLOCK | os.O_NOCTTY, 0o666))
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        file.close()
-        raise AgentError("invalid_argument", f"{path} is not a regular file")
-    return file

@@ -8,11 +8,15 @@ import struct
 from collections.abc import Sequence
 
 _MS_BIND = 4096
+_MCL_CURRENT, _MCL_ONFAULT = 1, 4
+_FALLOC_FL_KEEP_SIZE = 1
 _RNDADDENTROPY = 0x40085203
 _RNDRESEEDCRNG = 0x5207
 _SYS_SETGROUPS = {"x86_64": 116, "aarch64": 159}
 
 _libc = ctypes.CDLL(None, use_errno=True)
+# Opened at start, as the guest may later remove it or put something else in its place.
+_random_device = os.open("/dev/urandom", os.O_RDONLY)
 
 
 def bind_mount(source: str, target: str) -> None:
@@ -20,9 +24,18 @@ def bind_mount(source: str, target: str) -> None:
 
 
 def reseed(entropy: bytes) -> None:
-    with open("/dev/urandom", "wb", buffering=0) as device:
-        fcntl.ioctl(device, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
-        fcntl.ioctl(device, _RNDRESEEDCRNG)
+    fcntl.ioctl(_random_device, _RNDADDENTROPY, struct.pack("ii", 8 * len(entropy), len(entropy)) + entropy)
+    fcntl.ioctl(_random_device, _RNDRESEEDCRNG)
+
+
+def keep_in_memory() -> None:
+    """Keep the pages that this process uses from being dropped, if it is allowed to lock that many."""
+    _libc.mlockall(_MCL_CURRENT | _MCL_ONFAULT)
+
+
+def reserve(file: int, size: int) -> None:
+    """`os.posix_fallocate` would change the file's size, and writes to it where the file system cannot reserve."""
+    _check(_libc.fallocate(file, _FALLOC_FL_KEEP_SIZE, ctypes.c_long(0), ctypes.c_long(size)), "")
 
 
 def set_thread_file_identity(uid: int, gid: int, groups: Sequence[int]) -> None:

@@ -7,14 +7,14 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from io import FileIO
 from typing import IO
 
 from sandyard.guest import protocol, terminals
-from sandyard.guest.channel import Channel
+from sandyard.guest.output import Output
 from sandyard.guest.process_tree import kill_tree
 from sandyard.guest.protocol import AgentError, Exit, Input, Resize, Signal, Start
+from sandyard.guest.threads import start_thread
 
 # How long the output of what a command left in the background still counts as the command's.
 _LINGER_SECONDS = 0.2
@@ -23,47 +23,29 @@ _READS_TO_EMPTY_A_TERMINAL = 32
 
 
 class Process:
-    def __init__(self, child: subprocess.Popen[bytes], request: Start, mark: str) -> None:
+    def __init__(self, child: subprocess.Popen[bytes], request: Start, mark: str, output: Output) -> None:
+        self.output = output
+        self.has_terminal = bool(request.terminal)
         self.pid = child.pid
         self.label = request.label
         self._child = child
         self._mark = mark
-        self._timer = threading.Timer(request.timeout, self._time_out) if request.timeout else None
+        self._timeout = request.timeout
+        self._timer: threading.Thread | None = None
+        self._exited = threading.Event()
         self._timed_out = False
+        self._was_killed = False
         self._terminal = child.stdout if request.terminal else None
         streams = ((child.stdout, protocol.STDOUT), (child.stderr, protocol.STDERR))
         self._pipes = {file.fileno(): kind for file, kind in streams if file}
         if self._terminal:  # a write that blocks is not woken when the command ends
             os.set_blocking(self._terminal.fileno(), False)
-        self._exit: Exit | None = None
-        self._followers: dict[Channel, bool] = {}  # whether each still wants output
-        self._followers_lock = threading.Lock()
         self._stdin_lock = threading.Lock()
-
-    def add_follower(self, channel: Channel) -> None:
-        with suppress(OSError):
-            channel.send_message({"pid": self.pid, "terminal": bool(self._terminal)})
-        with self._followers_lock:
-            ended = self._exit
-            self._followers[channel] = True
-        if ended:
-            channel.send_message(ended._asdict())
-
-    def serve_follower(self, channel: Channel) -> None:
-        """Returns when the client hangs up."""
-        try:
-            while True:
-                channel.receive()
-                self._followers[channel] = False
-        except OSError:
-            pass
-        finally:
-            with self._followers_lock:
-                del self._followers[channel]
 
     def obey(self, request: Signal | Input | Resize) -> None:
         match request:
             case Signal(number=signal.SIGKILL):
+                self._was_killed = True
                 kill_tree(self.pid, self._mark)
             case Signal():
                 os.killpg(self.pid, request.number)
@@ -91,30 +73,33 @@ class Process:
             if request.close:
                 stdin.close()
 
-    def supervise(self, on_exit: Callable[[], object]) -> None:
-        """In a machine that is out of threads or descriptors, the command is killed rather than left unattended."""
+    def supervise(self, on_exit: Callable[[], str | None], on_finish: Callable[[], object]) -> None:
+        """`on_exit` says what the workspace ran out of meanwhile. `on_finish` is called once the output is complete.
+
+        In a machine that is out of threads or descriptors, the command is killed rather than left unattended.
+        """
         try:
             exited = FileIO(os.pidfd_open(self.pid))
-            if self._timer:
-                self._timer.start()
-            threading.Thread(target=self._see_through, args=(exited, on_exit), daemon=True).start()
-        except (OSError, RuntimeError) as error:
-            if self._timer:
-                self._timer.cancel()
+            if self._timeout:
+                self._timer = start_thread(self._time_out)
+            start_thread(self._see_through, exited, on_exit, on_finish)
+        except (OSError, AgentError) as error:
+            self._exited.set()
             on_exit()
             os.killpg(self.pid, signal.SIGKILL)
             self._child.wait()
+            self.output.finish(Exit(128 + signal.SIGKILL, signal.SIGKILL))
             raise AgentError("resource_exhausted", f"the workspace has no room for another command: {error}") from error
 
-    def _see_through(self, exited: FileIO, on_exit: Callable[[], object]) -> None:
-        """Pass output on until the command ends. A slow follower slows it down; with none, output is discarded."""
+    def _see_through(self, exited: FileIO, on_exit: Callable[[], str | None], on_finish: Callable[[], object]) -> None:
+        """Pass output on until the command ends."""
         with exited:
             while exited.fileno() not in self._pump(None, exited.fileno()):
                 pass
+        self._exited.set()
         if self._timer:
-            self._timer.cancel()
             self._timer.join()
-        on_exit()
+        ran_out_of = on_exit()
         status = self._child.wait()
         deadline = time.monotonic() + _LINGER_SECONDS
         # One read empties a pipe, so however slow a follower is, it gets all that the command itself wrote.
@@ -122,7 +107,10 @@ class Process:
             self._pump(0)
         while self._pipes and (remaining := deadline - time.monotonic()) > 0:
             self._pump(remaining)
-        self._finish(Exit(128 - status, -status, self._timed_out) if status < 0 else Exit(status))
+        ended = Exit(128 - status, -status, self._timed_out) if status < 0 else Exit(status)
+        failed = status and not (self._timed_out or self._was_killed)
+        self.output.finish(ended._replace(ran_out_of=ran_out_of if failed else None))
+        on_finish()
         # Closing the pipes now would kill background children with SIGPIPE.
         while self._pipes:
             self._pump(None)
@@ -144,21 +132,14 @@ class Process:
                 chunk = b""
             if not chunk:
                 del self._pipes[pipe]
-            elif not self._exit:
-                with self._followers_lock:
-                    channels = [channel for channel, wants_output in self._followers.items() if wants_output]
-                _send_to_each(channels, protocol.frame(self._pipes[pipe], chunk))
+            elif not self.output.exit:
+                self.output.append(self._pipes[pipe], chunk)
         return ready
 
-    def _finish(self, ended: Exit) -> None:
-        with self._followers_lock:
-            self._exit = ended
-            channels = list(self._followers)
-        _send_to_each(channels, protocol.message_frame(ended._asdict()))
-
     def _time_out(self) -> None:
-        self._timed_out = True
-        kill_tree(self.pid, self._mark)
+        if not self._exited.wait(self._timeout):
+            self._timed_out = True
+            kill_tree(self.pid, self._mark)
 
 
 def _wait_for_room(terminal: IO[bytes]) -> None:
@@ -166,9 +147,3 @@ def _wait_for_room(terminal: IO[bytes]) -> None:
     poller.register(terminal, select.POLLOUT)
     if poller.poll()[0][1] != select.POLLOUT:
         raise BrokenPipeError
-
-
-def _send_to_each(channels: list[Channel], data: bytes) -> None:
-    for channel in channels:
-        with suppress(OSError):
-            channel.send_bytes(data)

@@ -20,6 +20,7 @@ MAX_PAYLOAD = 4 * 2**20
 CHUNK = 256 * 2**10
 SEND_BUFFER = 2 * CHUNK  # so that a chunk is sent in one go
 BATCH = 64  # entries or events in one message
+RESOURCES = ("memory", "processes")
 
 Message = dict[str, Any]
 
@@ -37,7 +38,10 @@ class Ping(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """Gives a machine its identity and defaults, replacing any earlier ones. Answered by `{}`."""
+    """Gives a machine its identity and defaults, replacing any earlier ones.
+
+    Answered by `{skipped?}`, the steps that failed. Only a failure to take the entropy is an error.
+    """
 
     hostname: str
     user: str = "root"
@@ -50,9 +54,12 @@ class Setup(NamedTuple):
 
 
 class Start(NamedTuple):
-    """Answered by `{pid, terminal}`, then STDOUT and STDERR frames, then an `Exit`.
+    """Answered by `{pid, terminal, backlog?}`, then STDOUT and STDERR frames, then an `Exit`.
 
-    A client that sends a message meanwhile gets no more output, only the `Exit`.
+    A client that sends `{}` meanwhile gets no more output, only the `Exit`. If `backlog` is true it may also send:
+
+    - `{may_drop: true}`: when it stops reading, the command goes on without it.
+    - `{received: n}`: its own client has gone after n bytes of frames, and what follows is kept for an `Attach`.
     """
 
     argv: Sequence[str]
@@ -69,10 +76,12 @@ class Exit(NamedTuple):
     code: int  # 128 + `signal` if a signal ended it, as in a shell
     signal: int | None = None
     timed_out: bool = False
+    ran_out_of: str | None = None  # for a failure, if something was killed meanwhile for lack of one of `RESOURCES`
+    dropped_output: bool = False  # on this connection
 
 
 class Attach(NamedTuple):
-    """Answered as `Start` is, with the output from now on."""
+    """Answered as `Start` is, with the output that no client has had. The command may have ended."""
 
     pid: int
 
@@ -255,7 +264,13 @@ def parse_exit(message: Message) -> Exit:
     code, signal = message.get("code"), message.get("signal")
     if type(code) is not int or not 0 <= code <= 255 or (signal is not None and signal != code - 128):
         raise garbled("exit status")
-    return Exit(code, None if signal is None else code - 128, message.get("timed_out") is True)
+    return Exit(
+        code,
+        None if signal is None else code - 128,
+        message.get("timed_out") is True,
+        message["ran_out_of"] if message.get("ran_out_of") in RESOURCES else None,
+        message.get("dropped_output") is True,
+    )
 
 
 def unanswered(error: OSError) -> AgentError:

@@ -3,6 +3,7 @@
 import os
 from contextlib import suppress
 
+from sandyard.guest import procfs
 from sandyard.guest.protocol import Message
 
 _CGROUP = "/sys/fs/cgroup"
@@ -27,10 +28,10 @@ def measure() -> Message:
 
 def _cpu_seconds() -> float:
     with suppress(OSError, KeyError):
-        return _table(f"{_CGROUP}/cpu.stat")["usage_usec"] / 1e6
+        return procfs.read_table(f"{_CGROUP}/cpu.stat")["usage_usec"] / 1e6
     with suppress(OSError):
-        return int(_read(f"{_CGROUP}/cpuacct/cpuacct.usage")) / 1e9
-    user, nice, system = map(int, _read("/proc/stat").split()[1:4])
+        return int(procfs.read(f"{_CGROUP}/cpuacct/cpuacct.usage")) / 1e9
+    user, nice, system = map(int, procfs.read("stat").split()[1:4])
     return (user + nice + system) / os.sysconf("SC_CLK_TCK")
 
 
@@ -38,16 +39,7 @@ def _memory() -> tuple[int, int]:
     """Without the page cache, and the page cache."""
     for total, parts, cache_name in _MEMORY:
         with suppress(OSError, KeyError):
-            cache = _table(f"{_CGROUP}/{parts}")[cache_name]
-            return int(_read(f"{_CGROUP}/{total}")) - cache, cache
-    kib = _table("/proc/meminfo")
+            cache = procfs.read_table(f"{_CGROUP}/{parts}")[cache_name]
+            return int(procfs.read(f"{_CGROUP}/{total}")) - cache, cache
+    kib = procfs.read_table("meminfo")
     return (kib["MemTotal:"] - kib["MemAvailable:"]) * 1024, kib["Cached:"] * 1024
-
-
-def _table(path: str) -> dict[str, int]:
-    return {name: int(value) for name, value, *_ in map(str.split, _read(path).splitlines())}
-
-
-def _read(path: str) -> str:
-    with open(path) as file:
-        return file.read()

@@ -9,6 +9,7 @@ from io import FileIO
 from sandyard.guest import kernel
 from sandyard.guest.entries import Describer, as_text
 from sandyard.guest.protocol import AgentError, Message, Watch
+from sandyard.guest.replacement import TEMPORARY_PREFIX, UNNAMED
 
 _MODIFY, _ATTRIB, _MOVED_FROM, _MOVED_TO, _CREATE, _DELETE = 0x2, 0x4, 0x40, 0x80, 0x100, 0x200
 _DELETE_SELF, _MOVE_SELF, _OVERFLOW, _IGNORED = 0x400, 0x800, 0x4000, 0x8000
@@ -30,6 +31,7 @@ class DirectoryWatch:
             raise AgentError("invalid_argument", f"{root} is on {kind}, which may miss events: allow_network_mounts")
         self._root = root
         self._recursive = request.recursive
+        self._replacements: set[int] = set()  # the cookies of renames that are half reported
         self._describer = Describer() if request.include_entry else None
         self.inotify = FileIO(kernel.inotify_open())
         try:
@@ -45,9 +47,24 @@ class DirectoryWatch:
         while data := self.inotify.read(2**16):
             offset = 0
             while offset < len(data):
-                handle, mask, _, length = _EVENT.unpack_from(data, offset)
+                handle, mask, cookie, length = _EVENT.unpack_from(data, offset)
                 offset += _EVENT.size + length
-                yield from self._interpret(handle, mask, os.fsdecode(data[offset - length : offset].rstrip(b"\0")))
+                name = os.fsdecode(data[offset - length : offset].rstrip(b"\0"))
+                if not self._is_step_of_a_write(handle, mask, cookie, name):
+                    yield from self._interpret(handle, mask, name)
+
+    def _is_step_of_a_write(self, handle: int, mask: int, cookie: int, name: str) -> bool:
+        """A file that the agent replaces shows as one that was written."""
+        if name.startswith(TEMPORARY_PREFIX):
+            if mask & _MOVED_FROM:
+                self._replacements.add(cookie)
+            return True
+        if cookie in self._replacements:
+            self._replacements.remove(cookie)
+            return True
+        if mask in (_MODIFY, _ATTRIB) and UNNAMED.fullmatch(name):
+            return not os.path.lexists(os.path.join(self._root, self._folders.get(handle, ""), name))
+        return False
 
     def _interpret(self, handle: int, mask: int, name: str) -> Iterator[Message]:
         if mask & _OVERFLOW:

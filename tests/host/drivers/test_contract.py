@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import pytest
 
-from sandyard.guest.protocol import MAX_PAYLOAD, AgentError
+from sandyard.guest.protocol import MAX_PAYLOAD
 from sandyard.host.drivers import cgroups
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.watchdog import PATIENCE_SECONDS
@@ -176,12 +176,11 @@ def test_a_new_driver_can_stop_workspaces_on_a_full_volume(rig):
     rig.assert_holds_only(rig.start())
 
 
-def test_the_watchdog_removes_a_workspace_whose_agent_has_ended(rig):
+def test_the_watchdog_removes_a_workspace_whose_processes_have_ended(rig):
     dead, healthy = rig.start(), rig.start()
     assert rig.driver.reap() == {}
 
-    with suppress(AgentError):
-        rig.host.shell(dead, "kill -KILL $PPID", user="root")
+    kill(rig.processes(dead))
 
     reasons = patiently(rig.driver.reap)
     assert list(reasons) == [dead]
@@ -191,7 +190,7 @@ def test_the_watchdog_removes_a_workspace_whose_agent_has_ended(rig):
 
 def test_the_watchdog_removes_a_workspace_that_hangs(rig):
     hung, healthy = rig.start(), rig.start()
-    for pid in rig.processes(hung):
+    for pid in [*rig.processes(hung)] * 2:  # twice, as init wakes a stopped agent
         os.kill(pid, signal.SIGSTOP)
     assert rig.driver.reap() == {}
 

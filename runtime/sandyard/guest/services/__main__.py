@@ -3,6 +3,8 @@
 import importlib
 import sys
 
+from sandyard.guest import procfs
+
 _COMMANDS = {
     "start": ("supervisor", "start"),
     "stop": ("supervisor", "stop"),
@@ -17,6 +19,7 @@ _COMMANDS = {
 def main() -> None:
     if len(sys.argv) < 2 or sys.argv[1] not in _COMMANDS:
         sys.exit(f"usage: python -m sandyard.guest.services ({' | '.join(_COMMANDS)}) ...")
+    procfs.set_title(f"sandyard-helper {sys.argv[1]}")
     module, function = _COMMANDS[sys.argv[1]]
     getattr(importlib.import_module(f"{__package__}.{module}"), function)(*sys.argv[2:])
 

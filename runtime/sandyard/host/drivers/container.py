@@ -9,7 +9,7 @@ from typing import Any
 from sandyard.builder.agent_drive import AGENT_COMMAND, MOUNT_POINT
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
-from sandyard.host.drivers import mounts
+from sandyard.host.drivers import mounts, seccomp
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.cells import Cell
 from sandyard.host.drivers.cgroups import Cgroup
@@ -20,6 +20,7 @@ from sandyard.spec.image import Resources
 
 MAX_PROCESSES = 4096
 START_SECONDS = 120
+_MEMORY_PER_SHM_FILE = 16 * 2**10
 
 # Above the ranges that useradd and systemd hand out, and below 2**31 for the last slot.
 _FIRST_UID = 2**29
@@ -37,7 +38,6 @@ _MOUNTS = [
     ("/proc", "proc", "nosuid,noexec,nodev"),
     ("/dev", "tmpfs", "nosuid,mode=755,size=65536k"),
     ("/dev/pts", "devpts", "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620,gid=5"),
-    ("/dev/shm", "tmpfs", "nosuid,nodev,mode=1777"),
     ("/dev/mqueue", "mqueue", "nosuid,noexec,nodev"),
     ("/sys", "sysfs", "nosuid,noexec,nodev"),
     ("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev"),
@@ -68,7 +68,7 @@ class ContainerDriver(BaseDriver):
 
     def _launch(self, cell: Cell, resources: Resources, source: Path, setup: Setup, memory: bool) -> bool:
         cell.cgroup.limit(cpus=resources.cpus, memory=resources.memory, pids=MAX_PROCESSES)
-        (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, self._agent_mount)))
+        (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, resources, self._agent_mount)))
         cell.take_drive(source, resources.disk)
         mounts.mount_shifted(cell.drive, cell.mount_point, cell.slot.namespace("user"))
         _run_container(cell)
@@ -113,7 +113,9 @@ def _run_container(cell: Cell) -> None:
         cell.run(argv, "runc", START_SECONDS, stdin=listener.fileno())
 
 
-def _runc_config(cell: Cell, agent: Path) -> dict[str, Any]:
+def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any]:
+    # No process can be killed to free what is in it, so it gets half of the memory, as on a machine of its own.
+    shm = f"nosuid,nodev,mode=1777,size={resources.memory // 2},nr_inodes={resources.memory // _MEMORY_PER_SHM_FILE}"
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     ids = [{"containerID": 0, "hostID": _first_uid(cell), "size": USER_IDS}]
     return {
@@ -130,7 +132,7 @@ def _runc_config(cell: Cell, agent: Path) -> dict[str, Any]:
         "mounts": [
             *(
                 {"destination": path, "type": kind, "source": kind, "options": options.split(",")}
-                for path, kind, options in _MOUNTS
+                for path, kind, options in [*_MOUNTS, ("/dev/shm", "tmpfs", shm)]
             ),
             {"destination": str(MOUNT_POINT), "type": "bind", "source": str(agent), "options": ["bind", "ro"]},
         ],
@@ -143,7 +145,13 @@ def _runc_config(cell: Cell, agent: Path) -> dict[str, Any]:
             "uidMappings": ids,
             "gidMappings": ids,
             "cgroupsPath": _guest_cgroup(cell),
-            "resources": {"devices": [{"allow": False, "access": "rwm"}]},
+            "resources": {
+                "devices": [{"allow": False, "access": "rwm"}],
+                # The cell's cgroup enforces these. They are repeated where the workspace can read them.
+                "memory": {"limit": resources.memory},
+                "pids": {"limit": MAX_PROCESSES},
+            },
+            "seccomp": seccomp.PROFILE,
             "rootfsPropagation": "rprivate",
         },
     }

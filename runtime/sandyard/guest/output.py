@@ -1,0 +1,185 @@
+"""A command's recent output, and the connections that follow it, each at its own pace."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sandyard.guest import protocol
+from sandyard.guest.channel import Channel
+from sandyard.guest.protocol import Exit, Message
+
+STALL_SECONDS = 10.0  # a reader that takes nothing for this long is no longer waited for
+GRACE_SECONDS = 2.0  # how long, in all, a reader may keep a faster one waiting
+_CHECK_SECONDS = 0.25
+_BATCH_BYTES = 2**16
+_GAP = protocol.frame(protocol.STDERR, b"\r\n[sandyard: some output was dropped here, as it was not read in time]\r\n")
+
+
+class Follower:
+    """One connection. Positions count the bytes of all output frames since the command started."""
+
+    def __init__(self, channel: Channel, position: int) -> None:
+        self.channel = channel
+        self.position = position
+        self.left_at: int | None = None  # how far its client got, if that has gone and only the trace still reads
+        self.may_drop = False
+        self.is_muted = False
+        self.is_closed = False
+        self.has_gap = False
+        self.has_exit = False
+        self.sending_since: float | None = None
+        self.grace = GRACE_SECONDS
+        self.sent = 0  # bytes of frames, notices of gaps included
+        self.sent_at_gap = 0
+
+    @property
+    def delivered(self) -> int:
+        return self.position if self.left_at is None else self.left_at
+
+    @property
+    def delivered_exit(self) -> bool:
+        return self.has_exit and self.left_at is None
+
+    def holds_output(self, now: float) -> bool:
+        is_stalled = self.may_drop and self.sending_since is not None and now - self.sending_since >= STALL_SECONDS
+        return not (self.is_muted or self.is_closed or is_stalled)
+
+    def obey(self, message: Message) -> None:
+        if "received" in message:
+            received = int(message["received"])
+            self.left_at = self.position - (self.sent - received) if received >= self.sent_at_gap else 0
+        elif "may_drop" in message:
+            self.may_drop = True
+        else:
+            self.is_muted = True
+
+
+class Output:
+    """The command waits for its fastest reader, and briefly for others. One that is left behind is told of the gap."""
+
+    def __init__(self, backlog_bytes: Callable[[], int]) -> None:
+        self.exit: Exit | None = None
+        self._backlog_bytes = backlog_bytes
+        self._frames = bytearray()
+        self._start = 0
+        self._followers: list[Follower] = []
+        # By followers that have gone.
+        self._delivered = 0
+        self._delivered_exit = False
+        self._changed = threading.Condition()
+
+    @property
+    def size(self) -> int:
+        return len(self._frames)
+
+    @property
+    def was_collected(self) -> bool:
+        """Whether some client was sent its exit."""
+        with self._changed:
+            return self._delivered_exit or any(follower.delivered_exit for follower in self._followers)
+
+    def append(self, kind: int, data: bytes) -> None:
+        """Returns once there is room for more."""
+        with self._changed:
+            self._frames += protocol.frame(kind, data)
+            self._changed.notify_all()
+            while not self._trim():
+                began = time.monotonic()
+                self._changed.wait(_CHECK_SECONDS)
+                self._charge_laggards(time.monotonic() - began)
+
+    def finish(self, ended: Exit) -> None:
+        with self._changed:
+            self.exit = ended
+            self._changed.notify_all()
+
+    def add_follower(self, channel: Channel) -> Follower:
+        """It starts after what clients have been sent. If that was everything, whoever asks again did not get it."""
+        with self._changed:
+            delivered = max([self._delivered, *(follower.delivered for follower in self._followers)])
+            self._followers.append(follower := Follower(channel, 0 if self.was_collected else delivered))
+            return follower
+
+    def remove_follower(self, follower: Follower) -> None:
+        with self._changed:
+            follower.is_closed = True
+            self._followers.remove(follower)
+            self._delivered = max(self._delivered, follower.delivered)
+            self._delivered_exit |= follower.delivered_exit
+            self._changed.notify_all()
+
+    def listen_to(self, follower: Follower) -> None:
+        """Returns when the client hangs up."""
+        try:
+            while True:
+                message = follower.channel.receive_message()
+                with self._changed:
+                    follower.obey(message)
+                    self._changed.notify_all()
+        except OSError:
+            with suppress(OSError):
+                follower.channel.socket.shutdown(socket.SHUT_RDWR)  # which wakes a send that is waiting
+
+    def send_to(self, follower: Follower) -> None:
+        """Returns after the exit, or once the follower has gone."""
+        with suppress(OSError):
+            while data := self._take(follower):
+                follower.channel.send_bytes(data)
+
+    def _take(self, follower: Follower) -> bytes:
+        with self._changed:
+            follower.sending_since = None
+            while not (follower.is_closed or self.exit or self._has_output_for(follower)):
+                self._changed.wait()
+            if follower.is_closed or follower.has_exit:
+                return b""
+            if self.exit and not self._has_output_for(follower):
+                follower.has_exit = True
+                return protocol.message_frame(self.exit._replace(dropped_output=follower.has_gap)._asdict())
+            follower.sending_since = time.monotonic()
+            if follower.position < self._start:
+                follower.position, follower.has_gap, data = self._start, True, _GAP
+                follower.sent_at_gap = follower.sent + len(data)
+            else:
+                first = last = follower.position - self._start
+                while last < len(self._frames) and last - first < _BATCH_BYTES:
+                    last += self._frame_size(last)
+                data = bytes(self._frames[first:last])
+                follower.position += len(data)
+            follower.sent += len(data)
+            self._changed.notify_all()
+            return data
+
+    def _has_output_for(self, follower: Follower) -> bool:
+        return not follower.is_muted and follower.position < self._start + len(self._frames)
+
+    def _pace_setters(self) -> list[Follower]:
+        """The trace sets the pace only when no client does."""
+        now = time.monotonic()
+        readers = [follower for follower in self._followers if follower.holds_output(now)]
+        return [follower for follower in readers if follower.left_at is None] or readers
+
+    def _charge_laggards(self, seconds: float) -> None:
+        readers = self._pace_setters()
+        if any(follower.sending_since is None and not self._has_output_for(follower) for follower in readers):
+            for follower in readers:
+                if follower.position <= self._start:
+                    follower.grace -= seconds
+
+    def _trim(self) -> bool:
+        """False if a reader still needs what would have to go."""
+        limit, readers = self._backlog_bytes(), self._pace_setters()
+        fastest = max(readers, key=lambda follower: follower.position, default=None)
+        needed_from = min((each.position for each in readers if each.grace > 0 or each is fastest), default=None)
+        while len(self._frames) > limit:
+            if needed_from is not None and needed_from <= self._start:
+                return False
+            size = self._frame_size(0)
+            del self._frames[:size]
+            self._start += size
+        return True
+
+    def _frame_size(self, index: int) -> int:
+        return protocol.HEADER.size + int(protocol.HEADER.unpack_from(self._frames, index)[1])
