@@ -13,8 +13,8 @@ RECIPE_VERSION = "2"
 MOUNT_POINT = Path("/.sandyard")
 
 _PYTHON = "python3.13"
-_PACKAGES = [f"{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib", "busybox-static", "tini"]
-_PROGRAMS = {_PYTHON: "python", "tini-static": "tini", "busybox": "busybox"}
+_PACKAGES = [f"{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib", "busybox-static"]
+_PROGRAMS = {_PYTHON: "python", "busybox": "busybox"}
 _LIBRARIES = [
     *("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8", "libgcc_s.so.1"),
     *("libssl.so.3", "libcrypto.so.3", "libzstd.so.1"),  # only for remote MCP servers

@@ -35,7 +35,7 @@ def set_up(setup: Setup) -> tuple[Defaults, list[str]]:
         kernel.reseed(setup.entropy)
     defaults = Defaults(setup.user, setup.workdir, {**(CA_VARIABLES if setup.trusted_ca else {}), **setup.env})
     steps: dict[str, Callable[[], object]] = {
-        "clock": lambda: setup.clock is None or time.clock_settime(time.CLOCK_REALTIME, setup.clock),
+        "clock": lambda: _set_clock(setup.clock),
         "host name": lambda: _set_hostname(setup.hostname),
         "hosts file": lambda: _add_to_hosts(setup.hostname),
         "machine id": _replace_machine_id,
@@ -51,6 +51,11 @@ def set_up(setup: Setup) -> tuple[Defaults, list[str]]:
         except Exception as error:
             skipped.append(f"{name}: {error}")
     return defaults, skipped
+
+
+def _set_clock(now: float | None) -> None:
+    if now is not None:
+        time.clock_settime(time.CLOCK_REALTIME, now)
 
 
 def _make_workdir(defaults: Defaults) -> None:

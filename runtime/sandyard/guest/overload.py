@@ -5,26 +5,30 @@ The kernel's OOM killer waits for as long as it can drop a page of some program'
 
 import os
 import signal
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
+from itertools import pairwise
 
 from sandyard.guest import limits, procfs
 from sandyard.guest.limits import Memory
 from sandyard.guest.shared_state import SharedState
 
-_LOW_MEMORY = 256 * 2**20
-_MAJOR_FAULTS = 10
-_CHECKS_BEFORE_KILL = 2
+_LOW_MEMORY = 128 * 2**20
+_MAJOR_FAULTS = 10  # between two checks
+_FEWEST_CHECKS, _MOST_CHECKS = 2, 8
 _GROUP, _THREADS, _RESIDENT_PAGES = 2, 17, 21  # indexes in `procfs.stat_fields`
 
 
-def is_thrashing(before: Memory, now: Memory) -> bool:
-    """Little is left, programs wait for their own pages, and much of the page cache has just been read again."""
-    return (
-        now.available < min(now.total // 8, _LOW_MEMORY)
-        and now.major_faults - before.major_faults >= _MAJOR_FAULTS
-        and now.reread - before.reread > now.available // 2
-    )
+def is_thrashing(history: Sequence[Memory]) -> bool:
+    """Little is left, programs keep waiting for their own pages, and meanwhile the whole page cache was read again."""
+    now, checks = history[-1], 0
+    for after, before in pairwise(reversed(history)):
+        is_low = after.available < min(after.total // 8, _LOW_MEMORY)
+        if not is_low or after.major_faults - before.major_faults < _MAJOR_FAULTS:
+            break
+        checks += 1
+    return checks >= _FEWEST_CHECKS and now.reread - history[-1 - checks].reread > now.available
 
 
 class OverloadGuard:
@@ -32,15 +36,13 @@ class OverloadGuard:
 
     def __init__(self, state: SharedState) -> None:
         self._state = state
-        self._memory = limits.memory()
-        self._thrashing_checks = 0
+        self._history = deque[Memory](maxlen=_MOST_CHECKS + 1)
 
     def check(self) -> None:
         """Call it about once a second."""
-        before, self._memory = self._memory, limits.memory()
-        self._thrashing_checks = self._thrashing_checks + 1 if is_thrashing(before, self._memory) else 0
-        if self._thrashing_checks >= _CHECKS_BEFORE_KILL:
-            self._thrashing_checks = 0
+        self._history.append(limits.memory())
+        if is_thrashing(self._history):
+            self._history.clear()
             self._state.memory_kills.increment()
             _kill_largest_group(_RESIDENT_PAGES)
         elif limits.tasks() > limits.max_tasks() - limits.SPARE_TASKS:

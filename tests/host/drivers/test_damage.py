@@ -41,6 +41,15 @@ while True:
     for offset in range(0, len(pages), 4096):
         pages[offset]
 """
+SMALL_WORKERS = """
+import os, time
+for _ in range(100):
+    if not os.fork():
+        held = b"x" * 3 * 2**20
+        time.sleep(600)
+os.wait()
+os._exit(1)
+"""
 TAKE_ALL_THREADS = """
 import ctypes, resource, sys, time
 if sys.argv[1] == "greedy":
@@ -148,9 +157,8 @@ def test_a_kill_for_memory_says_so_and_no_other_failure_does(rig):
 def test_workers_smaller_than_the_agent_are_killed_in_its_place(rig):
     workspace = rig.start()
     agent = rig.output(workspace, "echo $PPID")
-    workers = "for n in $(seq 120); do dd if=/dev/zero bs=3M count=1 | sleep 10 & done; wait; exit 1"
 
-    assert ending(rig, workspace, ["bash", "-c", workers]).ran_out_of == "memory"
+    assert ending(rig, workspace, ["python3", "-Sc", SMALL_WORKERS]).ran_out_of == "memory"
     assert rig.output(workspace, "echo $PPID") == agent
 
 
