@@ -8,8 +8,8 @@ import traceback
 from pathlib import Path
 
 from tests.simulation.conditions import all_sites
-from tests.simulation.invariants import Violation
 from tests.simulation.scenario import SEEDS_A_SITE, new_world, run, seeds_slow_at
+from tests.simulation.violation import Violation
 
 # Which of its seeds to try first for each site. A change in the code may outdate one, which only costs time.
 HINTS = Path(__file__).with_name("hints.json")

@@ -1,10 +1,15 @@
-"""What must hold after every write. The numbers are those in docs/guarantees.md; settling.py has 10, 11 and 13."""
+"""What must hold after every write, by the numbers in docs/guarantees.md.
+
+settling.py has 10, 11 and 13, and durability.py has 14.
+"""
 
 from collections import defaultdict
 
 from sandyard.store.checkpoints import snapshot_of
 from sandyard.store.hosts import SILENT_AFTER_SECONDS
 from sandyard.store.rooms import Room
+from tests.simulation.durability import Durability
+from tests.simulation.violation import require
 
 LIVE = ("starting", "running", "pausing")
 # Who may move a workspace from one state to another.
@@ -24,15 +29,6 @@ MOVES = {
 CHANGES_AFTER_THE_END = {"is_released", "on_host", "unsaved", "previous", "ttl", "env", "token", "traffic_token"}
 
 
-class Violation(BaseException):
-    """Not an Exception, which the code under test would catch and carry on."""
-
-
-def require(invariant, holds, problem, *evidence):
-    if not holds:
-        raise Violation(f"invariant {invariant}: {problem}" + "".join(f"\n    {each}" for each in evidence))
-
-
 def room_of(record):
     return Room(record["id"], record["booking"], record["memory_mib"], record["disk_mib"])
 
@@ -44,6 +40,7 @@ def changed(old, new):
 class Invariants:
     def __init__(self, world):
         self._world = world
+        self.durability = Durability(world)
         self.workspaces = {}  # those that are not yet both ended and released
         self.made_by = {}  # workspace ids, by claim and by request
         self._asked_to_pause = set()  # (id, generation)
@@ -78,6 +75,7 @@ class Invariants:
         self._ended_rightly(old, new, writer)
         self._paused_rightly(old, new, writer)
         self._within_limits(old, new)
+        self.durability.check_write(old, new)
         if new["state"] == "ended" and new["is_released"]:
             del self.workspaces[new["id"]]
 
@@ -231,6 +229,7 @@ class Invariants:
             require(8, self._world.snapshots.exists(snapshot_of(new["id"])), "said to be saved, and is not", new)
 
     def _snapshot_is_unused(self, snapshot):
+        self.durability.check_deletion(snapshot)
         for record in self.workspaces.values():
             needed = {f"images/{record['image']}/{record['version']}"} if record.get("team") else set()
             needed |= {snapshot_of(record.get("source"))} if record["state"] in ("starting", "paused") else set()

@@ -11,10 +11,11 @@ from sandyard.spec.settings import ImageSettings, TeamSettings
 from sandyard.store.ticks import WOKEN
 from tests.simulation.clock import Process
 from tests.simulation.conditions import all_sites
-from tests.simulation.invariants import Invariants, require
+from tests.simulation.invariants import Invariants
 from tests.simulation.network import Weather
 from tests.simulation.settling import check_repeated_ticks, check_settling
 from tests.simulation.users import Users
+from tests.simulation.violation import require
 from tests.simulation.world import World
 from tests.support.platform import make_settings
 from tests.support.records import good_build

@@ -5,8 +5,9 @@ from itertools import pairwise
 
 from sandyard.scheduler import tick
 from sandyard.scheduler.auto_scaling import AutoScaling
-from tests.simulation.invariants import require, room_of
+from tests.simulation.invariants import room_of
 from tests.simulation.meter import WRITE_LIMIT
+from tests.simulation.violation import require
 
 SETTLE_SECONDS = 1500
 STILL_SECONDS = 70

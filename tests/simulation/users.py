@@ -7,7 +7,7 @@ from itertools import count
 
 from sandyard.store.connect import STORE_ERRORS
 from tests.simulation.clock import Process
-from tests.simulation.invariants import require
+from tests.simulation.violation import require
 
 MAX_CALLS_A_CREATE = 60
 
