@@ -46,7 +46,7 @@ class Contents:
 
 
 LAMBDA_TARGET = Target("3.13", "aarch64")
-LAMBDA = Contents("lambda", ("spec", "store", "scheduler"), ("autoscaling", "dynamodb", "lambda", "s3", "ssm"))
+LAMBDA = Contents("lambda", ("spec", "store", "scheduler"), ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm"))
 HOST = Contents(
     "host",
     ("spec", "store", "guest", "host", "builder", "gateway", "egress"),

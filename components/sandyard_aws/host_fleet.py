@@ -102,7 +102,7 @@ class HostFleet(Component):
     def grant_resize(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         change = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
         # Describing takes no resource.
-        describe = iam.allow(["autoscaling:DescribeAutoScalingGroups"], ["*"])
+        describe = iam.allow(["autoscaling:DescribeAutoScalingGroups", "ec2:DescribeInstanceStatus"], ["*"])
         return iam.grant(self, role, "resize-fleet", iam.allow(change, [self.group.arn]), describe)
 
     async def _warn_of_roll(self, _group_id: str) -> bool:

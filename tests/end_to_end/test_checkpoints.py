@@ -8,6 +8,7 @@ from sandyard.spec.units import MIB
 from sandyard.store.checkpoints import snapshot_of
 from sandyard.store.snapshots import Snapshots
 from tests.support.deployment import output
+from tests.support.local_host import LocalHost
 from tests.support.waiting import eventually
 
 
@@ -35,6 +36,20 @@ def test_it_pauses_at_its_timeout_and_wakes_on_traffic(platform):
         eventually(lambda: box.get_info().state == SandboxState.PAUSED, interval=0.3)
         assert box.files.read("note") == "still here"
         assert box.get_info().state == SandboxState.RUNNING
+
+
+def test_a_machine_that_stops_boots_again_and_a_paused_ones_files_can_be_rescued(platform):
+    with Sandbox.create() as box:
+        box.files.write("note", "still here")
+        host = LocalHost(platform, platform.store.workspaces.get(box.sandbox_id).host)
+        host.kill_machine(box.sandbox_id)
+        assert box.files.read("note") == "still here"
+        assert "its machine stopped" in box.get_info().metadata["sandyard.restart"]
+        box.pause()
+        with Sandbox.create(f"rescue/{box.sandbox_id}") as rescue:
+            assert rescue.files.read("/mnt/rescue/home/user/note") == "still here"
+    trace = platform.sandyard("trace", box.sandbox_id, "--json", "--verify").stdout
+    assert [json.loads(line)["kind"] for line in trace.splitlines()].count("restart") == 1
 
 
 def test_forks_start_equal_then_diverge(platform):

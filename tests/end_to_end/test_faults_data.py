@@ -1,6 +1,7 @@
 """A full disk, and snapshots that do not arrive whole."""
 
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -54,14 +55,16 @@ def test_fault_09_a_checkpoints_transfers_are_interrupted_and_corrupted(two_host
     host, store, cloud = two_hosts.hosts[0], two_hosts.store, two_hosts.cloud
     box = two_hosts.create_on(host)
     digest = output(box, "head -c 1M /dev/urandom > noise; sha256sum noise")
-    with cloud.losing("request", f"^PUT .*/{PACKS_PREFIX}") as struck:
-        box.pause()
-        checkpoint = two_hosts.record(box).source
-        eventually(lambda: f"work on {box.sandbox_id} {checkpoint} failed" in host.log())
+    with ThreadPoolExecutor(1) as thread, cloud.losing("request", f"^PUT .*/{PACKS_PREFIX}") as struck:
+        pausing = thread.submit(box.pause, request_timeout=300)
+        checkpoint = eventually(lambda: two_hosts.record(box).source)
+        eventually(lambda: f"work on {box.sandbox_id} failed" in host.log())
         assert struck()
+        assert not pausing.done()
         assert not Snapshots(store).exists(snapshot_of(checkpoint))
         assert not store.checkpoints.get(checkpoint).is_saved
         assert not two_hosts.record(box).is_released
+    pausing.result()
     eventually(lambda: two_hosts.record(box).is_released)
 
     [copy] = cached(host, snapshot_of(checkpoint))
@@ -74,8 +77,8 @@ def test_fault_09_a_checkpoints_transfers_are_interrupted_and_corrupted(two_host
     damaged[len(sound) // 2] ^= 1
     store.s3.put_object(**pack, Body=bytes(damaged))
     host.wait_until_serving()
-    with pytest.raises(SandboxException, match="paused"):
-        box.connect().commands.run("true")
+    with pytest.raises(SandboxException, match=r"(?s)is still paused.*damaged chunk"):
+        box.connect()
     assert "damaged chunk" in two_hosts.record(box).problem
     assert not cached(host, snapshot_of(checkpoint))
 

@@ -76,13 +76,14 @@ def test_fault_04_a_hosts_processes_are_killed_at_each_step_of_a_workspaces_life
 
         with crashing_at("request", f"^PUT .*/{MANIFESTS_PREFIX}"):
             with crashing_at("request", WRITE, box.sandbox_id, "paused_at"):
-                pausing = thread.submit(box.pause)
-            assert pausing.result()
-    eventually(lambda: two_hosts.record(box).is_released)
+                pausing = thread.submit(box.pause, request_timeout=300)
+            assert not pausing.done(), "it is not in S3 yet"
+        pausing.result()
+        eventually(lambda: two_hosts.record(box).is_released)
 
-    with crashing_at("request", WRITE, box.sandbox_id, "origin"):
-        box.connect()
-    assert box.files.read("work") == "kept"
+        with crashing_at("request", WRITE, box.sandbox_id, "origin"):
+            connecting = thread.submit(box.connect, request_timeout=300)
+        assert connecting.result().files.read("work") == "kept"
 
     with crashing_at("reply", WRITE, box.sandbox_id, "is_released"):
         box.kill()

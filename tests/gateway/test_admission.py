@@ -1,5 +1,6 @@
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import e2b
@@ -116,6 +117,20 @@ def test_a_waiting_request_learns_why_the_start_failed(gateways, reads):
         gateways.change(record, state="ended", end_detail="the disk is full")
         with pytest.raises(e2b.SandboxNotRunningException, match="the disk is full"):
             result.result()
+
+
+def test_a_request_learns_why_a_resume_failed_and_does_not_cause_another(gateways, reads):
+    record = gateways.add(state="starting", generation=1, auto_resume=True, has_agent=False)
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(gateways.sandbox(record).commands.run, "true")
+        eventually(lambda: record.id in reads, interval=0.01)
+        gateways.change(record, state="paused", problem="it did not resume: no root filesystem")
+        with pytest.raises(e2b.SandboxNotRunningException, match="no root filesystem"):
+            result.result()
+    unbootable = gateways.add(state="paused", auto_resume=True, problem="no init", boot_failed_at=time.time())
+    with pytest.raises(e2b.SandboxNotRunningException, match=f"(?s)no init.*rescue/{unbootable.id}"):
+        gateways.sandbox(unbootable).commands.run("true")
+    assert {record.id, unbootable.id}.isdisjoint(gateways.woken)
 
 
 def test_the_wait_is_bounded(gateways, monkeypatch):

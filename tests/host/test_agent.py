@@ -67,12 +67,11 @@ def test_a_placement_starts_even_if_the_ring_is_lost_and_later_expires(store, fl
 
 
 def test_failures_are_written_down_with_their_cause(store, fleet, host):
-    crashing = Sandbox.create()
-    fleet.machines_of(crashing.sandbox_id).dead = {crashing.sandbox_id: "it stopped answering"}
-    gone(store, crashing.sandbox_id)
+    vanishing = Sandbox.create()
+    fleet.machines_of(vanishing.sandbox_id).stop(vanishing.sandbox_id)
+    assert gone(store, vanishing.sandbox_id).end_detail == "its disk is no longer on its host"
     with pytest.raises(SandboxNotFoundException):
-        crashing.get_info()
-    assert store.workspaces.get(crashing.sandbox_id).end_detail == "it stopped answering"
+        vanishing.get_info()
     host.machines.broken["start"] = "the disk is full"
     assert gone(store, Sandbox.create().sandbox_id).end_detail == "it did not start: the disk is full"
 

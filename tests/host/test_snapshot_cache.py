@@ -256,9 +256,26 @@ def test_an_interrupted_upload_does_not_exist_and_can_be_repeated(store, here, t
     with outage, pytest.raises(ClientError):
         here.upload(V1)
     assert (Snapshots(store).exists(V1), here.pending()) == (False, [V1])
-    assert here.upload(V1).bytes_sent == Snapshots(store).size(V1)
+    assert (here.upload(V1).bytes_sent == Snapshots(store).size(V1)) == (failing == "/0")
     assert here.upload(V1).bytes_sent == 0
     assert read(there, V1) == DISK
+
+
+@pytest.mark.parametrize("is_stale", [False, True], ids=["recent packs", "packs that may be collected"])
+def test_an_upload_goes_on_from_the_packs_that_arrived(monkeypatch, tmp_path, store, here, there, is_stale):
+    disk = {"root.ext4": noise(400)}
+    monkeypatch.setattr(cache_upload, "PACK_INPUT", 40 * BLOCK)
+    make(here, V1, disk)
+    outage = before(store, "PutObject", lambda url: refusal(403, "AccessDenied") if url.endswith("/6") else None)
+    with outage, pytest.raises(ClientError):
+        here.upload(V1)
+    if is_stale:
+        monkeypatch.setattr("sandyard.host.snapshot_cache.sent_packs.MAX_AGE_SECONDS", 0)
+
+    sent = cache_in(tmp_path / "here", store).upload(V1).bytes_sent
+
+    assert sent == Snapshots(store).size(V1) if is_stale else sent < Snapshots(store).size(V1) / 2
+    assert read(there, V1) == disk
 
 
 def test_conflicts_and_lost_replies_do_no_harm(store, here, there):

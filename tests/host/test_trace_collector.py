@@ -50,6 +50,23 @@ def test_a_trace_runs_from_create_to_end_in_order(host, store):
     assert len(host.keys(SEGMENTS_PREFIX)) == 3
 
 
+def test_a_trace_and_its_masks_go_on_after_a_reboot_of_the_host(host, store):
+    host.machine.data_dir.mkdir()
+    record = host.begin()
+    host.gateway.emit(record.id, "command", {"argv": ["true"], "env": {"KEY": LATER}})
+    host.round()
+    for file in [file for file in host.machine.run_dir.rglob("*") if file.is_file()]:
+        file.unlink()
+
+    rebooted = TracedHost(host.machine, store)
+    rebooted.begin(record)
+    rebooted.gateway.emit(record.id, "command", {"argv": ["echo", LATER]})
+    rebooted.end(record)
+
+    assert rebooted.kinds(record) == ["create", "command", "command", "end"]
+    assert LATER not in str(rebooted.events(record)[2])
+
+
 def test_a_workspace_that_ended_before_its_claim_was_seen_has_a_trace(host):
     host.end(record := host.claim())
     assert host.kinds(record) == ["create", "end"]

@@ -1,6 +1,8 @@
 import json
 
 import pytest
+from botocore.exceptions import EndpointConnectionError
+from e2b import Sandbox
 
 from sandyard.scheduler.api import Api
 from tests.support.platform import alb_event
@@ -31,3 +33,31 @@ def call(store, api):
         return reply["statusCode"], json.loads(reply["body"] or "null"), reply["multiValueHeaders"]
 
     return call
+
+
+@pytest.fixture
+def host(fleet):
+    host = fleet.add_host("i-1")
+    fleet.wait_until_warm()
+    return host
+
+
+@pytest.fixture
+def box(fleet, host):
+    box = Sandbox.create(envs={"A": "b"}, metadata={"job": "7"})
+    fleet.write(box.sandbox_id, " work")
+    return box
+
+
+@pytest.fixture
+def s3_outage(host, monkeypatch):
+    """Uploads fail until the list is emptied."""
+    is_down, upload = [True], host.machines.cache.upload
+
+    def failing(*arguments):
+        if is_down:
+            raise EndpointConnectionError(endpoint_url="s3")
+        return upload(*arguments)
+
+    monkeypatch.setattr(host.machines.cache, "upload", failing)
+    return is_down

@@ -5,6 +5,7 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from unittest import mock
 
 import httpx
 import pytest
@@ -20,34 +21,6 @@ from tests.support.waiting import eventually
 pytestmark = pytest.mark.slow
 
 
-@pytest.fixture
-def host(fleet):
-    host = fleet.add_host("i-1")
-    fleet.wait_until_warm()
-    return host
-
-
-@pytest.fixture
-def box(fleet, host):
-    box = Sandbox.create(envs={"A": "b"}, metadata={"job": "7"})
-    fleet.write(box.sandbox_id, " work")
-    return box
-
-
-@pytest.fixture
-def s3_outage(host, monkeypatch):
-    """Uploads fail until the list is emptied."""
-    is_down, upload = [True], host.machines.cache.upload
-
-    def failing(*arguments):
-        if is_down:
-            raise EndpointConnectionError(endpoint_url="s3")
-        return upload(*arguments)
-
-    monkeypatch.setattr(host.machines.cache, "upload", failing)
-    return is_down
-
-
 def saved(store, box):
     eventually(lambda: store.workspaces.get(box.sandbox_id).is_released)
 
@@ -55,6 +28,24 @@ def saved(store, box):
 def sweep(store, later):
     for passes in range(2):
         Retention(store, time.time() + later + passes * (GRACE_SECONDS + 1)).run(time.monotonic() + 60)
+
+
+def pause_without_s3(store, box):
+    """The request gives up at once, and the pause goes on."""
+    with mock.patch("sandyard.scheduler.call.WAIT_SECONDS", 0), pytest.raises(SandboxException, match="504"):
+        box.pause(retries=0)
+    eventually(lambda: store.workspaces.get(box.sandbox_id).state == "paused")
+
+
+def test_pause_answers_only_once_the_checkpoint_is_in_s3(store, box, s3_outage):
+    pause_without_s3(store, box)
+    url, key = os.environ["E2B_API_URL"], {"X-API-Key": os.environ["E2B_API_KEY"]}
+    with mock.patch("sandyard.scheduler.call.WAIT_SECONDS", 1):
+        late = httpx.post(f"{url}/sandboxes/{box.sandbox_id}/pause", headers=key, json={}, timeout=60)
+    assert (late.status_code, late.headers["Retry-After"], "not in S3 yet" in late.text) == (504, "1", True)
+    s3_outage.clear()
+    box.pause()
+    assert store.checkpoints.get(store.workspaces.get(box.sandbox_id).source).is_saved
 
 
 def test_resume_prefers_its_host_and_says_when_memory_was_lost(store, fleet, box):
@@ -77,7 +68,7 @@ def test_resume_prefers_its_host_and_says_when_memory_was_lost(store, fleet, box
 
 
 def test_a_failed_upload_is_retried_and_protects_its_host_until_then(store, fleet, host, box, s3_outage):
-    box.pause()
+    pause_without_s3(store, box)
     store.hosts.cordon("i-1", time.time())
     eventually(lambda: host.record.heartbeat_at > host.record.cordoned_at + 1)
     checkpoint = store.workspaces.get(box.sandbox_id).source
@@ -88,10 +79,10 @@ def test_a_failed_upload_is_retried_and_protects_its_host_until_then(store, flee
 
 
 def test_before_the_upload_it_resumes_in_place_and_is_lost_with_its_host(store, fleet, box, s3_outage):
-    box.pause()
+    pause_without_s3(store, box)
     box.connect()
     assert fleet.disk(box.sandbox_id).endswith(" work")
-    box.pause()
+    pause_without_s3(store, box)
     fleet.lose_host("i-1")
     eventually(lambda: store.workspaces.get(box.sandbox_id).end_reason == "lost")
 
@@ -112,21 +103,40 @@ def test_a_pause_or_resume_that_fails_loses_nothing(store, fleet, host, box):
     assert not host.machines.frozen
     host.machines.broken = {"start": "no memory"}
     box.pause()
-    box.connect()
-    eventually(lambda: box.get_info().metadata.get("sandyard.problem") == "it did not resume: no memory")
+    with pytest.raises(SandboxException, match="is still paused: it did not resume: no memory"):
+        box.connect()
+    assert box.get_info().metadata["sandyard.problem"] == "it did not resume: no memory"
     host.machines.broken = {}
     box.connect()
     assert fleet.disk(box.sandbox_id).endswith(" work")
 
 
-def test_a_resume_that_outlasts_its_timeout_is_paused_again(store, fleet, host, box):
+def test_a_resume_that_outlasts_its_timeout_is_paused_again_whoever_wants_its_seat(store, fleet, host, box):
     box.pause()
+    publish(store, make_settings(teams={"red": TeamSettings(images=["base"], max_running=1)}))
     host.stop()
-    box.connect(timeout=1)
-    time.sleep(1)
+    with mock.patch("sandyard.scheduler.call.WAIT_SECONDS", 1), pytest.raises(SandboxException, match="still resuming"):
+        box.connect(timeout=1, retries=0)
+    with pytest.raises(RateLimitException, match="over quota"):
+        Sandbox.create(retries=0)
+    assert store.workspaces.expire(store.workspaces.get(box.sandbox_id), time.time()) is None
     host.start()
-    eventually(lambda: store.workspaces.get(box.sandbox_id).problem == "it did not resume: its time-out came first")
+    eventually(lambda: box.get_info().metadata.get("sandyard.problem") == "it did not resume: its time-out came first")
     assert fleet.disk(box.connect().sandbox_id).endswith(" work")
+
+
+def test_the_time_that_a_resume_takes_does_not_count_against_its_timeout(store, host, box, monkeypatch):
+    box.pause()
+    start, finished = host.machines.start, []
+
+    def slowly(*arguments, **options):
+        time.sleep(2)
+        finished.append(time.time())
+        return start(*arguments, **options)
+
+    monkeypatch.setattr(host.machines, "start", slowly)
+    box.connect(timeout=100)
+    assert store.workspaces.get(box.sandbox_id).ends_at >= finished[0] + 100
 
 
 def test_a_checkpoint_evicted_between_its_upload_and_its_record_is_still_saved(store, fleet, host, box, monkeypatch):

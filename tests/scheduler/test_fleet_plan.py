@@ -84,6 +84,7 @@ def test_a_roll_is_surge_warm_cordon_drain_terminate():
     new = host("new", pool_targets={"base:v": 2}, warm={"base:v": 2})
     assert plan(config, old, new).cordon == ["old"]
     assert plan(config, host("old", claimed=1), new, old_template={"old"}).cordon == ["old"]
+    assert plan(config, host("old", claimed=1, scheduled_event="instance-retirement"), new).cordon == ["old"]
 
     assert plan(config, old.model_copy(update={"cordoned_at": NOW - 9}), new).terminate == []
     assert plan(config, host("old", cordoned_at=NOW - 9, used_slots=1), new).terminate == [], "one is being placed"
@@ -104,7 +105,8 @@ def test_which_hosts_are_lost():
 
     silent = [host(name, heartbeat_at=NOW - 121, suspected_at=NOW - 60) for name in "abc"]
     assert lost(host("ok"), host("blip", heartbeat_at=NOW - 60), booting("new")) == []
-    assert lost(host("terminated"), members=[]) == ["terminated"]
+    assert lost(host("terminated", heartbeat_at=NOW - 16), members=[]) == ["terminated"]
+    assert lost(host("left out of one reply"), members=[]) == []
     assert lost(booting("never", since=NOW - READY_WITHIN_SECONDS - 1)) == ["never"]
     assert lost(silent[0], host("ok")) == ["a"]
     assert lost(host("unsuspected", heartbeat_at=NOW - 999)) == []

@@ -5,6 +5,7 @@ import boto3
 from botocore.stub import Stubber
 
 from sandyard.scheduler.auto_scaling import AutoScaling, Group, Instance
+from sandyard.scheduler.maintenance import note_scheduled_events
 from sandyard.scheduler.tick import run_round
 from sandyard.spec.image import ImageSpec
 from sandyard.spec.settings import SETTINGS_KEY, ImageSettings
@@ -35,6 +36,24 @@ def test_a_silent_host_is_replaced_and_its_workspaces_are_said_to_be_lost(store)
     assert group.ids == ["i-new"]
     run_round(store, group, later + 180)
     assert [(host.id, host.state(later)) for host in store.hosts.all()] == [("i-new", "booting")]
+
+
+def test_hosts_with_an_event_that_ec2_has_scheduled_are_marked(store, mocked_session):
+    for host_id in ("i-1", "i-2", "i-3"):
+        ready_host(store, host_id)
+
+    def page(instance_id, description, **more):
+        events = [{"Code": "instance-retirement", "Description": description}]
+        return {"InstanceStatuses": [{"InstanceId": instance_id, "Events": events}], **more}
+
+    with Stubber(ec2 := mocked_session.client("ec2")) as stub:
+        stub.add_client_error("describe_instance_status", "RequestLimitExceeded")
+        stub.add_response("describe_instance_status", page("i-1", "[Completed] Degraded hardware", NextToken="2"))
+        stub.add_response("describe_instance_status", page("i-not-ours", "Degraded hardware", NextToken="3"))
+        stub.add_response("describe_instance_status", page("i-2", "Degraded hardware"))
+        for _ in range(2):
+            note_scheduled_events(store, ec2)
+    assert [host.scheduled_event for host in store.hosts.all()] == [None, "instance-retirement", None]
 
 
 def test_a_silent_hosts_pool_is_retired_and_what_is_claimed_is_left(store):

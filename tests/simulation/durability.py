@@ -19,6 +19,7 @@ class Durability:
         self._taken[workspace_id] += new.get("unsaved", frozenset()) - old.get("unsaved", frozenset())
         if old.get("state") == "ended":
             return
+        self._check_disk(old, new)
         if new.get("previous") != old.get("previous"):
             require(14, self._is_newest(workspace_id, new["previous"]), "an older checkpoint came back", old, new)
             require(14, self._world.snapshots.exists(snapshot_of(new["previous"])), "it is not in S3", new)
@@ -37,6 +38,27 @@ class Durability:
     def check_deletion(self, snapshot):
         is_needed = snapshot in map(snapshot_of, self._acknowledged.values())
         require(14, not is_needed, f"{snapshot} was collected, and its workspace has no newer checkpoint")
+
+    def check_pause(self, workspace_id, taken_before):
+        """The API has just answered a pause, which it was asked for when `taken_before` checkpoints were safe."""
+        record, taken = self._world.dynamo.peek(f"workspace#{workspace_id}"), self._taken[workspace_id]
+        require(14, record.get("previous") in taken[taken_before:], "a pause was acknowledged too early", record)
+
+    def saved_so_far(self, workspace_id):
+        newest = self._acknowledged.get(workspace_id)
+        return self._taken[workspace_id].index(newest) + 1 if newest else 0
+
+    def _check_disk(self, old, new):
+        """A disk that a live host still has is never given up."""
+        is_rolled_back = new.get("rollback") != old.get("rollback")
+        has_failed = new.get("end_reason") == "failed" and old["state"] in ("running", "pausing") and "team" in old
+        if is_rolled_back or has_failed:
+            machine = self._world.group.machines.get(new["host"])
+            has_disk = machine and (new["id"] in machine.running or new["id"] in machine.kept)
+            is_lost = "lost_at" in self._world.dynamo.peek(f"host#{new['host']}")
+            require(14, is_lost or not has_disk, "its disk was given up", old, new)
+        if is_rolled_back and old["state"] == "paused":
+            require(14, old["source"] in old.get("unsaved", ()), "a pause that was in S3 was rolled back", old, new)
 
     def _is_newest(self, workspace_id, checkpoint_id):
         taken = self._taken[workspace_id]

@@ -21,7 +21,8 @@ MOVES = {
     ("warm", "running"): {"api"},
     ("starting", "running"): {"host"},
     ("running", "pausing"): {"api", "host"},
-    ("pausing", "paused"): {"host"},
+    ("pausing", "paused"): {"host", "tick"},
+    ("running", "paused"): {"host", "tick"},  # a rollback
     ("pausing", "running"): {"host"},
     ("paused", "starting"): {"api", "tick"},
     ("starting", "paused"): {"host", "tick"},
@@ -140,7 +141,12 @@ class Invariants:
             else:
                 self._asked_to_pause.discard(epoch)
                 is_due = old["ends_at"] <= self._world.clock.time() or "cordoned_at" in self._host_of(new)
+                is_due |= "boot_failed_at" in new
                 require(6, is_due, "it was paused before its time-out", old)
+        if "rollback" in changed(old, new):
+            self._asked_to_pause.discard(epoch)
+        if "restart" in changed(old, new):
+            require(3, old["state"] == "running", "it was restarted while it was not running", old, new)
         if new["state"] == "paused" and new["is_released"]:
             require(8, self._world.snapshots.exists(snapshot_of(new["source"])), "its checkpoint is nowhere", new)
 

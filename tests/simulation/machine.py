@@ -8,6 +8,7 @@ from sandyard.host.agent import Agent
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.snapshot_cache import SnapshotMissingError
 from sandyard.spec.host import Machine
+from sandyard.spec.snapshots import is_checkpoint
 from tests.simulation.clock import Process
 
 
@@ -38,6 +39,7 @@ class SimulatedMachine:
     def __init__(self, world, instance_id, template):
         self.id, self.template = instance_id, template
         self.running, self.cached, self.dead = set(), set(), {}
+        self.kept = {}  # why each machine stopped, of those whose disks are left
         self.is_off = self.is_volume_full = False
         self.troubled_until = self._cut_off_until = 0.0
         self.agent = Process("host", is_dead=True)
@@ -57,7 +59,13 @@ class SimulatedMachine:
     def power_off(self):
         self.is_off = self.agent.is_dead = True
         self.running.clear()
+        self.kept.clear()
         self.note_trouble(float("inf"))
+
+    def restart(self):
+        self.agent.is_dead = True
+        self.kept |= dict.fromkeys(sorted(self.running), "its host restarted")
+        self.running.clear()
 
     @property
     def is_cut_off(self):
@@ -88,25 +96,38 @@ class SimulatedMachine:
     def stop(self, workspace_id):
         self._world.clock.sleep(0.05)
         self.running.discard(workspace_id)
+        self.kept.pop(workspace_id, None)
+
+    def stopped(self):
+        return dict(self.kept)
 
     def reap(self):
-        dead, self.dead = self.dead, {}
+        dead, self.dead = {name: why for name, why in self.dead.items() if name in self.running}, {}
         self.running -= dead.keys()
+        self.kept |= dead
         return dead
+
+    def reboot(self, workspace_id, _spec):
+        self._work(self._world.start_seconds)
+        del self.kept[workspace_id]
+        self.running.add(workspace_id)
 
     def thaw(self, _workspace_id):
         pass
 
     def capture(self, workspace_id, _into, **_):
         self._work(1)
-        if workspace_id not in self.running:
+        if workspace_id not in self.running and workspace_id not in self.kept:
             raise DriverError("it is not running")
 
     def has(self, snapshot):
         return snapshot in self.cached
 
+    def free_bytes(self):
+        return float("inf")
+
     @contextmanager
-    def draft(self, snapshot, **_):
+    def draft(self, snapshot, _parent):
         yield None
         self.cached.add(snapshot)
 
@@ -139,7 +160,9 @@ class SimulatedMachine:
 
     def start(self, workspace_id, _spec, snapshot, memory=True):
         self._fetch(snapshot)
-        self._work(self._world.start_seconds)
+        # A checkpoint of a real size can take longer to resume than its caller's time-out.
+        is_large = is_checkpoint(snapshot) and self._world.chance.random() < self._world.large_checkpoints
+        self._work(20 if is_large else self._world.start_seconds)
         self.running.add(workspace_id)
         return memory
 

@@ -66,6 +66,7 @@ class Faults:
             self._power_cut: 1,
             self._agent_crash: 2,
             self._workspace_crash: 2,
+            self._host_reboot: 1,
             self._full_disk: 1,
             self._roll: 1,
             self._drain: 1,
@@ -100,6 +101,9 @@ class Faults:
 
     def _workspace_crash(self, machine):
         machine.dead |= {victim: "it crashed" for victim in sorted(machine.running) if self._chance.random() < 0.4}
+
+    def _host_reboot(self, machine):
+        machine.restart()
 
     def _full_disk(self, machine):
         self._lasting(machine, "is_volume_full", self._chance.uniform(5, 30))
@@ -164,10 +168,12 @@ def run(world, seed, settle=True):
     with world.running(), _shrunk(is_sharded=chance.random() < 0.5):
         with world.frozen():
             _add_history(world)
-        invariants, users, faults = Invariants(world), Users(world), Faults(world)
+        invariants, faults = Invariants(world), Faults(world)
+        users = Users(world, invariants.durability)
         world.functions.tick(WOKEN)
         clock.run_for(32)
         world.machine_failures = chance.choice([0.03, 0.2])
+        world.large_checkpoints = chance.choice([0, 0.5])
         world.network.weather = Weather(
             stall=chance.choice([0, 0.01, 0.03]),
             lost_reply=chance.choice([0, 0.01, 0.05]),

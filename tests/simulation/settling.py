@@ -67,7 +67,7 @@ def _unsettled(world, invariants):
         machine, records = world.group.machines[host["id"]], [each for each in held if each["host"] == host["id"]]
         if host["health"] != "ready" or "cordoned_at" in host or machine.template != world.group.template:
             yield 13, "a host is on its way in or out", host
-        if machine.running != {record["id"] for record in records}:
+        if machine.kept or machine.running != {record["id"] for record in records}:
             yield 13, "an orphan", machine.running, records
         if host.get("rooms", set()) != {room_of(record).name for record in records}:
             yield 13, "a stray room", host, records

@@ -13,10 +13,11 @@ MAX_CALLS_A_CREATE = 60
 
 
 class Users:
-    def __init__(self, world):
+    def __init__(self, world, durability):
         self.acknowledged = {}  # the request that each workspace was given to
         self.replies = Counter()
         self._world, self._chance = world, world.chance
+        self._durability = durability
         self._numbers, self._recent, self._snapshots = count(), [], []
 
     def act(self):
@@ -67,7 +68,7 @@ class Users:
             (0.3, partial(self._call, "red" if team == "blue" else "blue", "DELETE", path)),
             (2, partial(call, "POST", f"{path}/timeout", timeout)),
             (5, partial(call, "POST", f"{path}/connect", timeout)),
-            (4, partial(call, "POST", f"{path}/pause")),
+            (4, partial(self._pause, team, workspace_id)),
             (1, partial(call, "PUT", f"{path}/network", {"allow_internet_access": chance.random() < 0.5})),
             (1, partial(call, "PUT", f"{path}/paused-retention", {"pausedRetentionSeconds": chance.randrange(30)})),
             (1, partial(self._world.functions.tick, {"resume": workspace_id})),
@@ -75,6 +76,12 @@ class Users:
             (1, partial(self._snapshot, team, path)),
         ]
         return chance.choices([change for _, change in changes], [weight for weight, _ in changes])[0]
+
+    def _pause(self, team, workspace_id):
+        saved_before = self._durability.saved_so_far(workspace_id)
+        was_running = self._world.dynamo.peek(f"workspace#{workspace_id}")["state"] in ("running", "pausing")
+        if self._call(team, "POST", f"/sandboxes/{workspace_id}/pause").status == 204 and was_running:
+            self._durability.check_pause(workspace_id, saved_before)
 
     def _fork(self, team, path):
         reply = self._call(team, "POST", f"{path}/fork", {"count": 2, "timeout": 10})

@@ -35,6 +35,7 @@ class World:
     boot_seconds = 20.0
     start_seconds = 0.5
     machine_failures = 0.0  # the chance that a start, a capture or an upload fails
+    large_checkpoints = 0.0  # the chance that a start from a checkpoint is slow
     host_memory_mib, host_disk_mib = 8192, 49152
 
     def __init__(self, seed, settings):
@@ -127,6 +128,8 @@ class World:
             "sandyard.scheduler.retention.Snapshots": lambda _: self.snapshots,
             "sandyard.scheduler.retention.RetentionProgress": lambda _: self.retention_progress,
             "sandyard.scheduler.tick.compact_traces": Ignored,
+            "sandyard.scheduler.tick.note_scheduled_events": Ignored,
+            "sandyard.scheduler.tick._ec2": Ignored,
             "sandyard.scheduler.tick.store_from_environment": lambda: self.store,
             "sandyard.scheduler.tick._auto_scaling": lambda: auto_scaling,
         }

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -72,6 +72,12 @@ class Rig:
     def processes(self, workspace_id):
         return cgroups.Cgroup(f"{self.host.machine.cgroup}/{self.cell_dir(workspace_id).name}").processes()
 
+    def signal(self, workspace_id, number):
+        """To every process that the host has for it."""
+        for pid in self.processes(workspace_id):
+            with suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def cells(self):
         """The indexes of the cells that have left any mark on the host."""
         machine = self.host.machine
@@ -85,9 +91,11 @@ class Rig:
         with self.host.network():
             return plugged_slots() | set(map(int, names))
 
-    def assert_holds_only(self, *workspace_ids):
-        """Those workspaces and the spare cells, and nothing else."""
+    def assert_holds_only(self, *workspace_ids, stopped=()):
+        """Those workspaces, the disks of the stopped ones and the spare cells, and nothing else."""
         run_dir = self.host.machine.run_dir
+        assert set(self.driver.stopped()) == set(stopped)
+        assert set(os.listdir(self.host.path(self.host.machine.data_dir) / "disks")) == {*workspace_ids, *stopped}
         assert self.driver.workspaces() == set(workspace_ids)
         assert set(os.listdir(run_dir / "agents")) == set(os.listdir(run_dir / "workspaces")) == set(workspace_ids)
         addresses = {Slot(int(self.cell_dir(name).name)).address for name in workspace_ids}

@@ -24,7 +24,8 @@ SH = {"shell": ["/bin/sh", "-c"]}  # runs a command without this machine's login
 
 
 def make_machine(folder, number=1):
-    return Machine(instance_id=f"i-{number}", address=f"127.0.0.{number}", ami="ami-1", run_dir=folder / str(number))
+    folders = {"run_dir": folder / str(number), "data_dir": folder / f"data-{number}"}
+    return Machine(instance_id=f"i-{number}", address=f"127.0.0.{number}", ami="ami-1", **folders)
 
 
 def make_record(machine, **fields):

@@ -55,6 +55,15 @@ class LocalHost:
             os.kill(pid, signal.SIGKILL)
         eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in killed.values()))
 
+    def kill_machine(self, workspace_id):
+        """Ends every process of a workspace, as a panic would."""
+        cell = (self.run_dir / "agents" / workspace_id).readlink().parent.name
+        killed = Cgroup(f"{self._machine.cgroup}/{cell}").processes()
+        for pid in killed:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not any(os.path.exists(f"/proc/{pid}") for pid in killed))
+
     def unplug(self):
         """For good, and without a word to anyone."""
         self._run_in_network("ip", "link", "set", "eth0", "down")
@@ -80,6 +89,7 @@ class LocalHost:
         addressed = {os.readlink(link) for link in (self.run_dir / "addresses").iterdir()}
         found = {
             "workspaces": (running | addressed | _names(self.run_dir / "workspaces")) - recorded,
+            "disks": _names(self.data_dir / "disks") - recorded,
             "records": recorded - running,
             "reservations": record.used_slots - len(recorded),
             "processes": self._stray_processes(in_use),

@@ -10,6 +10,7 @@ from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.scheduler.auto_scaling import Group, Instance
 from sandyard.scheduler.tick import run_round, wake_workspace
 from sandyard.spec.host import HOST_PROCESSES, Machine
+from sandyard.store.hosts import SILENT_AFTER_SECONDS, HostReport
 from tests.support.waiting import eventually
 
 # A wake-up is best effort. In a deployed stack the minute's schedule makes up for one that is missed.
@@ -22,7 +23,7 @@ class TextMachines:
     def __init__(self, cache, fingerprint):
         self.cache, self.fingerprint = cache, fingerprint
         self.disks, self.dead, self.broken, self.claimed_with = {}, {}, {}, {}
-        self.frozen = set()
+        self.frozen, self.stop_reasons, self.rescued = set(), {}, {}
         self.may_finish_builds = threading.Event()
         self.may_finish_builds.set()
 
@@ -38,15 +39,22 @@ class TextMachines:
 
     def stop(self, workspace_id):
         self.disks.pop(workspace_id, None)
+        self.stop_reasons.pop(workspace_id, None)
 
     def workspaces(self):
-        return set(self.disks)
+        return set(self.disks) - set(self.stop_reasons)
+
+    def stopped(self):
+        return dict(self.stop_reasons)
 
     def reap(self):
         dead, self.dead = self.dead, {}
-        for workspace_id in dead:
-            self.stop(workspace_id)
+        self.stop_reasons |= dead
         return dead
+
+    def reboot(self, workspace_id, spec):
+        self._check("reboot")
+        del self.stop_reasons[workspace_id]
 
     def thaw(self, workspace_id):
         self.frozen.discard(workspace_id)
@@ -56,7 +64,8 @@ class TextMachines:
         self.frozen |= set() if resume else {workspace_id}
         self._check("capture, once frozen")
         (into / "disk").write_text(self.disks[workspace_id])
-        if memory:
+        if memory and workspace_id not in self.stop_reasons:
+            self._check("saving memory")
             (into / "memory").write_text(self.fingerprint)
 
     def build(self, name, version, image, settings, *, previous, workspace, log):
@@ -73,7 +82,10 @@ class TextMachines:
         with self.cache.using(f"images/{name}/{version}"):
             return f"images/{name}/{version}"
 
-    def start(self, workspace_id, spec, snapshot_id, memory=True):
+    def start(self, workspace_id, spec, snapshot_id, memory=True, rescued=None):
+        if rescued:
+            with self.cache.using(rescued) as folder:
+                self.rescued[workspace_id] = (folder / "disk").read_text()
         self._check("start")
         with self.cache.using(snapshot_id) as folder:
             self.disks[workspace_id] = (folder / "disk").read_text()
@@ -131,7 +143,12 @@ class SmallFleet:
         return host
 
     def lose_host(self, name):
-        self.hosts.pop(name).stop()
+        """Its instance is gone, and its last heartbeat is old."""
+        host = self.hosts.pop(name)
+        host.stop()
+        if record := host.record:
+            report = HostReport.model_validate(record.model_dump())
+            self.store.hosts.heartbeat(name, report, time.time() - SILENT_AFTER_SECONDS - 1)
         self.wake()
 
     def wake(self):

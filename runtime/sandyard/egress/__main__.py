@@ -4,13 +4,12 @@ import logging
 import resource
 import sys
 
-import boto3
 import uvloop
 
 from sandyard.egress.limits import Limits
 from sandyard.egress.service import run
 from sandyard.spec.host import load_host
-from sandyard.store.connect import Store
+from sandyard.store.connect import Store, session_with_credentials
 from sandyard.store.secrets import Secrets
 
 
@@ -24,7 +23,7 @@ def main(limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold keys
 
     config, machine = load_host()
-    session = boto3.Session(region_name=config.region)
+    session = session_with_credentials(config.region)
     uvloop.run(run(machine, Store(session, config.table, config.bucket), Secrets(session), limits))
 
 

@@ -9,6 +9,7 @@ from sandyard.gateway.directory import Directory, is_running, is_served
 from sandyard.gateway.errors import RefusalError, workspace_not_found
 from sandyard.guest.protocol import AgentError
 from sandyard.spec.host import Machine
+from sandyard.store.notices import describe_restart, why_paused
 from sandyard.store.workspaces import Workspace
 
 HOLD_SECONDS = 50.0  # below the SDK's own time-out, so that its caller learns the reason
@@ -28,13 +29,16 @@ class Hold:
         self._directory = directory
         self._may_wake = may_wake
         self._may_say_why = may_say_why
+        self._first_seen = workspace
         self._began = self._progressed_at = time.monotonic()
 
     async def until_running(self) -> Workspace:
         while not is_running(self.workspace):
             if self.workspace.state == "paused":
-                if not (self.workspace.auto_resume and self._may_wake):
-                    raise workspace_not_found(self.workspace.id, "it is paused; connect to it to resume it")
+                if not self._should_wake():
+                    why = why_paused(self.workspace) if self._may_say_why else None
+                    reason = "it is paused; connect to it to resume it" + (f": {why}" if why else "")
+                    raise workspace_not_found(self.workspace.id, reason)
                 await self._directory.wake(self.workspace.id)
             elif self.workspace.state == "starting" and self.workspace.host == self._host_id:
                 await self._wait_for_socket()
@@ -62,11 +66,20 @@ class Hold:
         return (before.state, before.host) != (self.workspace.state, self.workspace.host)
 
     async def explain_silence(self) -> None:
-        """Raises if the workspace has ended or paused in the middle of a request."""
-        generation = self.workspace.generation
+        """Raises if the workspace has ended, paused or restarted in the middle of a request."""
+        generation, restart = self.workspace.generation, self.workspace.restart
         await self._read(max_age=0)
         if self.workspace.state in ("pausing", "paused") or self.workspace.generation != generation:
             raise workspace_not_found(self.workspace.id, "it was paused during this request")
+        if self.workspace.restart and self.workspace.restart != restart:
+            why = f": {describe_restart(self.workspace.restart)}" if self._may_say_why else ""
+            raise RefusalError("unavailable", f"workspace {self.workspace.id} restarted during this request{why}")
+
+    def _should_wake(self) -> bool:
+        """A request waits for one resume at most, so that it cannot cause a loop of failed ones."""
+        first, paused = self._first_seen, self.workspace
+        has_failed = paused.problem is not None and (first.is_resuming or paused.generation > first.generation)
+        return self._may_wake and paused.wakes_on_traffic(time.time()) and not has_failed
 
     async def _wait_for_socket(self) -> None:
         """It comes before the record says "running", and looking for it costs the store nothing."""

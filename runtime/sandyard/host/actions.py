@@ -1,4 +1,4 @@
-"""Starting and removing workspaces. Each action blocks, and is safe to repeat after a crash."""
+"""Starting, rebooting and removing workspaces. Each action blocks, and is safe to repeat after a crash."""
 
 import logging
 import time
@@ -8,10 +8,12 @@ from sandyard.host.drivers.base import Driver
 from sandyard.host.images.works import ImageWorks
 from sandyard.host.readiness import Readiness, describe
 from sandyard.host.snapshot_cache import SnapshotCache, SnapshotMissingError
+from sandyard.host.steps import MAX_RESTART_STREAK, next_restart
 from sandyard.host.traces.collector import TraceCollector
 from sandyard.store.checkpoints import snapshot_of
 from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.hosts import Host
+from sandyard.store.recovery import roll_back_or_end
 from sandyard.store.table import RefusedError
 from sandyard.store.workspaces import Workspace
 
@@ -64,14 +66,36 @@ class Actions:
         except Exception as error:
             log.exception("workspace %s did not start", record.id)
             if record.generation:
-                self.give_up_resuming(record, describe(error))
+                self.give_up_resuming(record, describe(error), boot_failed_at=time.time())
             else:
                 self.fail(record, f"it did not start: {describe(error)}")
         else:
-            self.store.workspaces.mark_running(record, origin, memory_lost)
+            resume_seconds = time.time() - record.running_since if record.generation else 0
+            self.store.workspaces.mark_running(record, origin, memory_lost, resume_seconds)
 
-    def give_up_resuming(self, record: Workspace, why: str) -> None:
-        if paused := self.store.pauses.resume_failed(record, f"it did not resume: {why}"):
+    def reboot(self, record: Workspace, reason: str) -> None:
+        """Boot the disk of a machine that stopped by itself. If that fails, or keeps happening, pause it instead."""
+        restart, pause = next_restart(record, reason, time.time()), self.store.pauses.pause_unbootable
+        if record.boot_failed_at:  # and the pause that followed failed too
+            pause(record, f"it did not boot again after it stopped: {reason}", time.time())
+        elif restart.streak > MAX_RESTART_STREAK:
+            pause(record, f"it stopped {restart.streak} times in quick succession: {reason}", time.time())
+        # The record comes first, so that whoever reaches the new machine can learn of the restart.
+        elif restarting := self.store.workspaces.note_restart(record, restart):
+            self.traces.note_restart(restarting)
+            try:
+                self.works.reboot(record.id, self.readiness.build_of(record.version_name).settings.spec)
+            except STORE_ERRORS:
+                raise
+            except Exception as error:
+                log.exception("workspace %s did not boot again", record.id)
+                pause(record, f"it did not boot again after it stopped: {describe(error)}", time.time())
+
+    def report_missing(self, record: Workspace) -> None:
+        roll_back_or_end(self.store, record, "failed", "its disk is no longer on its host", time.time())
+
+    def give_up_resuming(self, record: Workspace, why: str, boot_failed_at: float | None = None) -> None:
+        if paused := self.store.pauses.resume_failed(record, f"it did not resume: {why}", boot_failed_at):
             self.traces.end(paused)
 
     def expire(self, record: Workspace) -> None:
@@ -108,6 +132,10 @@ class Actions:
         """The image's snapshot behind the checkpoint, and whether its memory was lost."""
         spec, snapshot = self.readiness.build_of(record.version_name).settings.spec, snapshot_of(checkpoint_id)
         self.driver.stop(record.id)
+        if record.is_rescue and not record.generation:
+            origin = self.readiness.fetch(record.version_name).snapshot
+            self.works.start(record.id, spec, origin, memory=False, rescued=snapshot)
+            return origin, False
         is_restored = self.works.start(record.id, spec, snapshot, memory=record.restore_memory)
         return self.cache.base_of(snapshot), record.restore_memory and not is_restored
 

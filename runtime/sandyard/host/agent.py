@@ -166,6 +166,6 @@ class Agent:
 
     def _abandon_workspaces(self) -> None:
         """Their users have been told that they are gone."""
-        for workspace_id in self._driver.workspaces():
+        for workspace_id in self._driver.workspaces() | self._driver.stopped().keys():
             self._driver.stop(workspace_id)
         self._stopping.wait(HEARTBEAT_SECONDS)

@@ -22,3 +22,8 @@ def disk_mib(volume: Path) -> int:
 def excess_bytes(volume: Path) -> float:
     usage = disk_usage(volume)
     return usage.used - USABLE_DISK * usage.total
+
+
+def free_bytes(volume: Path) -> int:
+    usage = disk_usage(volume)
+    return usage.total - usage.used

@@ -1,16 +1,22 @@
 """Taking checkpoints, and saving them to S3 afterwards. Each action blocks, and is safe to repeat after a crash."""
 
+import logging
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sandyard.host.checkpoint_space import CheckpointSpace
 from sandyard.host.drivers.base import Driver
 from sandyard.host.readiness import describe
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.traces.collector import TraceCollector
+from sandyard.spec.units import MIB
 from sandyard.store.checkpoints import Checkpoint, snapshot_of
 from sandyard.store.connect import Store
+from sandyard.store.recovery import roll_back_or_end
 from sandyard.store.snapshots import Snapshots
 from sandyard.store.workspaces import Capture, Workspace
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -19,6 +25,7 @@ class Checkpointing:
     driver: Driver
     cache: SnapshotCache
     traces: TraceCollector
+    space: CheckpointSpace = field(default_factory=CheckpointSpace)
 
     def pause_at_deadline(self, record: Workspace) -> None:
         self.store.pauses.pause_at_deadline(record, time.time())
@@ -32,8 +39,7 @@ class Checkpointing:
         snapshot = snapshot_of(capture.id)
         try:
             if not self.cache.has(snapshot):
-                with self.cache.draft(snapshot, parent=record.origin) as folder:
-                    self.driver.capture(record.id, folder, memory=capture.memory, resume=not is_pause)
+                self._take(record, capture)
         except Exception as error:
             self.driver.thaw(record.id)
             self.store.pauses.capture_failed(record, capture, describe(error))
@@ -48,17 +54,39 @@ class Checkpointing:
             self.traces.end(latest)
             self.store.usage.note(latest)
 
-    def save(self, record: Workspace, checkpoint_id: str) -> None:
-        """If it raises, the checkpoint is still `unsaved`, and is tried again."""
+    def save(self, record: Workspace) -> None:
+        """Upload its oldest unsaved checkpoint, so that `previous` is always the newest in S3. Safe to repeat."""
+        checkpoint_id = min(record.unsaved, key=self._taken_at)
         like = [snapshot_of(each) for each in (record.previous, record.source) if each and each != checkpoint_id]
         snapshot = snapshot_of(checkpoint_id)
         if is_here := self.cache.has(snapshot):
             self.cache.upload(snapshot, like)
         if is_here or Snapshots(self.store).exists(snapshot):  # an earlier try's upload lets the cache evict it
             self.store.checkpoints.mark_saved(checkpoint_id)
-        elif record.state == "paused" and record.source == checkpoint_id:
-            self.store.workspaces.fail(record, time.time(), "failed", "its checkpoint vanished from its host")
-        self.store.pauses.no_longer_unsaved(record.id, checkpoint_id)
+            self.store.pauses.no_longer_unsaved(record.id, checkpoint_id)
+        elif record.source != checkpoint_id or record.state not in ("paused", "starting"):
+            self.store.pauses.no_longer_unsaved(record.id, checkpoint_id, is_saved=False)
+        elif record.state == "paused":  # as one that is starting soon will be
+            roll_back_or_end(self.store, record, "failed", "its checkpoint vanished from its host", time.time())
+
+    def _taken_at(self, checkpoint_id: str) -> float:
+        checkpoint = self.store.checkpoints.get(checkpoint_id)
+        return checkpoint.created_at if checkpoint else 0
+
+    def _take(self, record: Workspace, capture: Capture) -> None:
+        """A pause at a time-out or for a drain must happen, so it gives up the memory if that cannot be saved."""
+        try:
+            self._draft(record, capture, capture.memory)
+        except Exception:
+            if capture.id == record.last_capture or not capture.memory:
+                raise
+            log.exception("workspace %s is paused without its memory", record.id)
+            self._draft(record, capture, memory=False)
+
+    def _draft(self, record: Workspace, capture: Capture, memory: bool) -> None:
+        size = record.memory_mib * MIB if memory and self.driver.fingerprint else 0  # the disk is a reflink
+        with self.space.reserve(size, self.cache), self.cache.draft(snapshot_of(capture.id), record.origin) as folder:
+            self.driver.capture(record.id, folder, memory=memory, resume=capture.kind != "pause")
 
     def _describe(self, record: Workspace, capture: Capture) -> Checkpoint:
         return Checkpoint(

@@ -11,7 +11,7 @@ from sandyard.host.actions import Actions
 from sandyard.host.checkpointing import Checkpointing
 from sandyard.host.images.works import TRIAL_PREFIX
 from sandyard.host.jobs import Jobs
-from sandyard.host.steps import Step, next_step, pool_target, surplus
+from sandyard.host.steps import MachineState, Step, next_step, pool_target, surplus
 from sandyard.host.stray_rooms import StrayRooms
 from sandyard.spec.settings import FleetSettings
 from sandyard.store.connect import STORE_ERRORS
@@ -21,9 +21,11 @@ from sandyard.store.workspaces import Workspace, new_workspace, new_workspace_id
 
 log = logging.getLogger(__name__)
 
-# Somebody is waiting for a start or a capture, and nobody for a refill or an upload, so they share no queue.
-_THREADS = {"start": 8, "capture": 4, "refill": 8, "upload": 2, "chore": 4, "upkeep": 1}
+# Somebody is waiting for a start, a capture or an upload, and nobody for a refill, so they share no queue.
+_THREADS = {"start": 8, "capture": 8, "refill": 8, "upload": 8, "chore": 4, "upkeep": 1}
 REFILLS_PER_VERSION = 2
+# A drain pauses this many at a time, so that their checkpoints fit the volume and the others run on meanwhile.
+DRAIN_BATCH = 4
 _REFILL_PAUSE_SECONDS = 1
 _UPKEEP = "upkeep"
 
@@ -38,14 +40,13 @@ class Reconciler:
         self._checkpointing = Checkpointing(actions.store, actions.driver, actions.cache, actions.traces)
         self._builders = builders
         self._jobs = Jobs(on_job_done)
-        self._uploads = Jobs(on_job_done)  # by "<workspace> <checkpoint>", so that a resume need not wait for one
+        self._uploads = Jobs(on_job_done)  # apart from the other jobs, so that a resume need not wait for one
         self._threads = {purpose: ThreadPoolExecutor(count, purpose) for purpose, count in _THREADS.items()}
 
         self.records: dict[str, Workspace] = {}  # as last read, until released
         self._unread: set[str] = set()
         self._warming: dict[str, str] = {}  # version names, by the id of a workspace that has no record yet
         self._refill_after: dict[str, float] = {}
-        self._deaths: dict[str, str] = {}
         self._stray_rooms = StrayRooms(actions.store.hosts)
         self._resyncs = 0
         self._orphans: dict[str, int] = {}  # the resync in which each was first found running without a record
@@ -56,6 +57,7 @@ class Reconciler:
     def resync(self, host: Host) -> None:
         """Read everything again, in case a ring was lost or the agent is new."""
         running = {each for each in self._driver.workspaces() if not each.startswith(TRIAL_PREFIX)}
+        running |= self._driver.stopped().keys()
         booked = {Room.named(name).workspace for name in host.rooms}
         self.notice(running | booked | self.records.keys())
         try:
@@ -71,11 +73,12 @@ class Reconciler:
 
     def read_records(self, host_id: str) -> None:
         self.notice(self._jobs.collect() - {_UPKEEP})
-        self.notice({upload.split()[0] for upload in self._uploads.collect()})
+        self.notice(self._uploads.collect())
         due = {workspace_id for workspace_id in self._unread if workspace_id not in self._jobs}
         if not due:
             return
-        running, found = self._driver.workspaces(), self._store.workspaces.get_many(due)
+        running = self._driver.workspaces() | self._driver.stopped().keys()
+        found = self._store.workspaces.get_many(due)
         self._unread -= due
         for workspace_id in due:
             record, warmed_for = found.get(workspace_id), self._warming.pop(workspace_id, None)
@@ -97,14 +100,20 @@ class Reconciler:
         self._stray_rooms.sweep(host.id, idle)
 
     def act(self, host: Host, fleet: FleetSettings) -> None:
-        running, now = self._driver.workspaces(), time.time()
+        # In this order, a machine that stops between the two calls is in one of them.
+        running, stopped, now = self._driver.workspaces(), self._driver.stopped(), time.time()
         is_past_drain = host.cordoned_at is not None and now >= host.cordoned_at + fleet.drain_seconds
         idle = [record for record in self.records.values() if record.id not in self._jobs]
+        draining = len(self.records) - sum(record.state not in ("pausing", "paused") for record in idle)
         for record in idle:
-            step = next_step(record, record.id in running, is_past_drain, now)
+            machine: MachineState = "stopped" if record.id in stopped else "missing"
+            machine = "running" if record.id in running else machine
+            step = next_step(record, machine, is_past_drain and draining < DRAIN_BATCH, now)
+            draining += step is Step.PAUSE_TO_DRAIN
             if step and (record.id not in self._builders or step is Step.EXPIRE):
-                self._take(step, record)
-            self._save_checkpoints(record)
+                self._take(step, record, stopped)
+            if record.unsaved and record.id not in self._uploads:
+                self._uploads.start(record.id, self._threads["upload"], partial(self._checkpointing.save, record))
         warm = [record for record in idle if record.state == "warm" and record.id not in self._jobs]
         for record in surplus(warm, host):
             self._run(record.id, "chore", self._actions.retire, record)
@@ -117,21 +126,13 @@ class Reconciler:
 
     def _disown(self, workspace_id: str, is_running: bool) -> None:
         self.records.pop(workspace_id, None)
-        self._deaths.pop(workspace_id, None)
         if is_running:
             # A write that timed out may still arrive, so one read, though consistent, only marks it.
             marked_in = self._orphans.setdefault(workspace_id, self._resyncs)
             if marked_in < self._resyncs:
                 self._run(workspace_id, "chore", self._driver.stop, workspace_id)
 
-    def _save_checkpoints(self, record: Workspace) -> None:
-        for checkpoint_id in record.unsaved:
-            upload = f"{record.id} {checkpoint_id}"
-            if upload not in self._uploads:
-                save = partial(self._checkpointing.save, record, checkpoint_id)
-                self._uploads.start(upload, self._threads["upload"], save)
-
-    def _take(self, step: Step, record: Workspace) -> None:
+    def _take(self, step: Step, record: Workspace, stop_reasons: dict[str, str]) -> None:
         match step:
             case Step.START if self._readiness.health == "ready":
                 self._run(record.id, "start", self._actions.start, record)
@@ -147,9 +148,12 @@ class Reconciler:
                 self._run(record.id, "chore", self._checkpointing.pause_at_deadline, record)
             case Step.PAUSE_TO_DRAIN:
                 self._run(record.id, "chore", self._checkpointing.pause_to_drain, record)
-            case Step.REPORT_MISSING if _UPKEEP not in self._jobs:  # whose watchdog may be about to say why
-                why = self._deaths.get(record.id, "it is no longer on its host")
-                self._run(record.id, "chore", self._actions.fail, record, why)
+            case Step.REBOOT if self._readiness.health == "ready":
+                self._run(record.id, "start", self._actions.reboot, record, stop_reasons[record.id])
+            case Step.RETIRE:
+                self._run(record.id, "chore", self._actions.retire, record)
+            case Step.REPORT_MISSING:
+                self._run(record.id, "chore", self._actions.report_missing, record)
             case Step.REMOVE:
                 self._run(record.id, "chore", self._actions.remove, record)
 
@@ -165,7 +169,8 @@ class Reconciler:
                 self._run(record.id, "refill", self._actions.warm_up, record, host, slots)
 
     def _keep_up(self, snapshots_in_use: set[str]) -> None:
-        self._deaths.update(self._driver.reap())
+        for workspace_id, reason in self._driver.reap().items():
+            log.warning("workspace %s stopped: %s", workspace_id, reason)
         self._actions.cache.evict(keep=snapshots_in_use)
 
     def _run(self, subject: str, purpose: str, work: Callable[..., object], *arguments: object) -> None:

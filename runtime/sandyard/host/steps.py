@@ -2,9 +2,17 @@
 
 from collections.abc import Collection
 from enum import Enum, auto
+from typing import Literal
 
 from sandyard.store.hosts import Host
-from sandyard.store.workspaces import Workspace
+from sandyard.store.workspaces import Restart, Workspace
+
+# A stopped machine has left its disk. A missing one has left nothing.
+MachineState = Literal["running", "stopped", "missing"]
+
+# A workspace that stops more often than this in a row, each time so soon after the last, is paused.
+MAX_RESTART_STREAK = 5
+STREAK_SECONDS = 120
 
 
 class Step(Enum):
@@ -15,18 +23,20 @@ class Step(Enum):
     RETIRE_BUILDER = auto()
     PAUSE_AT_DEADLINE = auto()
     PAUSE_TO_DRAIN = auto()
+    REBOOT = auto()
+    RETIRE = auto()
     REPORT_MISSING = auto()
     REMOVE = auto()
 
 
-def next_step(record: Workspace, is_running: bool, is_past_drain: bool, now: float) -> Step | None:
+def next_step(record: Workspace, machine: MachineState, should_drain: bool, now: float) -> Step | None:
     if record.state in ("ended", "paused"):
         # Until its checkpoints are in S3 it keeps its room, and so keeps its host from being terminated.
-        return Step.REMOVE if is_running or not record.unsaved else None
+        return Step.REMOVE if machine != "missing" or not record.unsaved else None
     if record.capture:
         return Step.CAPTURE
     is_overdue = record.state != "warm" and now >= record.ends_at
-    if is_overdue and record.state == "starting" and record.generation:
+    if is_overdue and record.is_resuming:
         return Step.GIVE_UP_RESUMING
     if is_overdue and not record.auto_pause:
         return Step.EXPIRE
@@ -34,11 +44,22 @@ def next_step(record: Workspace, is_running: bool, is_past_drain: bool, now: flo
         return Step.RETIRE_BUILDER  # unless a build is using it, which the caller knows
     if record.state == "starting":
         return Step.START
-    if not is_running:
-        return Step.REPORT_MISSING
-    if record.state == "running" and is_overdue:
+    if record.state == "warm":
+        return None if machine == "running" else Step.RETIRE
+    if machine == "missing":
+        return None if record.unsaved else Step.REPORT_MISSING  # it will fall back to one that is on its way to S3
+    if is_overdue:
         return Step.PAUSE_AT_DEADLINE
-    return Step.PAUSE_TO_DRAIN if record.state == "running" and is_past_drain else None
+    if should_drain:
+        return Step.PAUSE_TO_DRAIN
+    return Step.REBOOT if machine == "stopped" else None
+
+
+def next_restart(record: Workspace, reason: str, now: float) -> Restart:
+    if (last := record.restart) is None:
+        return Restart(at=now, reason=reason)
+    is_soon = last.at >= max(record.running_since, now - STREAK_SECONDS)
+    return Restart(at=now, reason=reason, count=last.count + 1, streak=last.streak + 1 if is_soon else 1)
 
 
 def pool_target(host: Host, version_name: str) -> int:

@@ -19,6 +19,7 @@ from sandyard.scheduler.requests import Fork, Pause, SetRetention, TakeSnapshot
 from sandyard.store.api_keys import ApiKey
 from sandyard.store.checkpoints import Checkpoint, is_checkpoint_id
 from sandyard.store.connect import STORE_ERRORS, Store
+from sandyard.store.notices import describe_rollback
 from sandyard.store.quotas import Sitter
 from sandyard.store.workspaces import Capture, Workspace
 
@@ -36,8 +37,24 @@ class CheckpointRoutes(Routes):
         app.delete("/templates/<id_or_name>")(self._delete_snapshot)
 
     def _pause(self, workspace_id: str) -> Reply:
-        team, request = self.caller().team, self.body(Pause)
-        self._capture(workspace_id, team, Capture(kind="pause", memory=request.memory is not False), Patience())
+        """Answers once the checkpoint is in S3. A repeated request waits for the pause that is under way."""
+        team, request, patience = self.caller().team, self.body(Pause), Patience()
+        workspace = self.workspace(workspace_id, team)
+        if workspace.state == "paused" and not workspace.needs_its_host:
+            raise ApiError(409, f"sandbox {workspace_id} is already paused")
+        capture = Capture(kind="pause", memory=request.memory is not False)
+        _, checkpoint = self._capture(workspace_id, team, capture, patience)
+
+        def saved() -> Workspace | None:
+            latest = self.workspace(workspace_id, team)
+            if latest.rollback and latest.rollback != workspace.rollback:
+                raise ApiError(500, f"the pause failed: {describe_rollback(latest.rollback)}")
+            return None if checkpoint.id in latest.unsaved else latest
+
+        late = ApiError(504, "the sandbox is paused, but not in S3 yet; the upload goes on, so ask again", 1)
+        patience.until(saved, late)
+        if not (stored := self.store.checkpoints.get(checkpoint.id)) or not stored.is_saved:
+            raise ApiError(500, "the pause did not reach S3: its checkpoint vanished from its host")
         return reply(204)
 
     def _set_retention(self, workspace_id: str) -> Reply:
@@ -98,6 +115,8 @@ class CheckpointRoutes(Routes):
     ) -> tuple[Workspace, Checkpoint]:
         def ask() -> Workspace | None:
             workspace, now = self.workspace(workspace_id, team), time.time()
+            if capture.kind == "pause" and workspace.state in ("pausing", "paused"):
+                return workspace
             if workspace.state == "paused":
                 raise ApiError(409, f"sandbox {workspace_id} is paused; connect to it first")
             if workspace.state != "running" or workspace.capture:
@@ -108,14 +127,21 @@ class CheckpointRoutes(Routes):
 
         def taken() -> Checkpoint | None:
             workspace = self.workspace(workspace_id, team)
-            if workspace.capture and workspace.capture.id == capture.id:
+            if workspace.capture and workspace.capture.id == checkpoint_id:
                 return None
-            if checkpoint := self.store.checkpoints.get(capture.id):
+            if checkpoint := self.store.checkpoints.get(checkpoint_id):
                 return checkpoint
+            if workspace.rollback and workspace.rollback != asked.rollback:
+                raise ApiError(500, f"its host could not take the checkpoint: {describe_rollback(workspace.rollback)}")
             raise ApiError(500, f"its host could not take the checkpoint, and it runs on: {workspace.problem}")
 
         asked = patience.until(
             ask, ApiError(503, "the sandbox is starting, or taking another checkpoint", retry_after=1)
         )
+        checkpoint_id = capture.id
+        if asked.last_capture != capture.id:  # it joins a pause that was asked for earlier
+            checkpoint_id = asked.capture.id if asked.capture else asked.source or ""
         self.store.doorbells.ring(asked.host, workspace_id)
-        return asked, patience.until(taken, ApiError(504, "its host is still taking the checkpoint"))
+        # Repeating any other request would take a second checkpoint.
+        retry_after = 1 if capture.kind == "pause" else None
+        return asked, patience.until(taken, ApiError(504, "its host is still taking the checkpoint", retry_after))

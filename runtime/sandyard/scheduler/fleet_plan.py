@@ -66,7 +66,8 @@ def plan_fleet(
 def _is_outdated(host: Host, group: Group) -> bool:
     has_old_ami = bool(group.ami and host.ami and host.ami != group.ami)
     has_broken = host.ready_at is not None and host.health == "unfit"
-    return has_old_ami or has_broken or not group.instances[host.id].template_is_current
+    has_event = host.scheduled_event is not None
+    return has_old_ami or has_broken or has_event or not group.instances[host.id].template_is_current
 
 
 def _holds_nothing(host: Host) -> bool:

@@ -28,7 +28,9 @@ def find_lost(fleet: FleetSettings, hosts: Sequence[Host], group: Group, now: fl
     """Hosts that are gone, never came up, or fell silent."""
     alive = [host for host in hosts if host.lost_at is None]
     members = [host for host in alive if host.id in group.instances]
-    gone = [host for host in alive if host.id not in group.instances and host.id not in group.leaving]
+    unlisted = [host for host in alive if host.id not in group.instances and host.id not in group.leaving]
+    # Auto Scaling's replies are eventually consistent, so heartbeats outweigh one that leaves an instance out.
+    gone = [host for host in unlisted if host.heartbeat_at is None or host.silence(now) > SILENT_AFTER_SECONDS]
     # A dead instance stays in the group for as long as the load balancer drains it.
     gone += [host for host in alive if host.id in group.leaving and host.silence(now) > fleet.lost_after_seconds]
     stillborn = [host for host in members if _never_got_ready(host, now)]

@@ -7,6 +7,7 @@ from sandyard.scheduler.loss_plan import find_lost, find_suspects
 from sandyard.spec.settings import FleetSettings
 from sandyard.store.connect import Store
 from sandyard.store.hosts import WRITER_LIFE_SECONDS, Host
+from sandyard.store.recovery import roll_back_or_end
 from sandyard.store.rooms import Room
 
 log = Logger(service="tick")
@@ -35,11 +36,13 @@ def _clear_up(store: Store, host: Host, now: float, is_gone: bool) -> None:
     records = [r for r in store.workspaces.get_many(ids).values() if r.host == host.id and not r.is_released]
     why = f"its host {host.id} was lost"
     for record in records:
-        is_resuming = record.state == "starting" and record.generation > 0
-        record = (store.pauses.resume_failed(record, why) if is_resuming else None) or record
-        record = store.workspaces.fail(record, now, "lost", why) or record
-        store.usage.note(record)
-        store.workspaces.release(record, now)
+        # A write that is refused leaves the workspace for the next round to read again.
+        settled = store.pauses.resume_failed(record, why) if record.is_resuming else record
+        if settled and settled.needs_its_host:
+            settled = roll_back_or_end(store, settled, "lost", why, now)
+        if settled:
+            store.usage.note(settled)
+            store.workspaces.release(settled, now)
     # Whoever reserved a room on it may still write that workspace's record.
     if is_gone and not records and (host.is_drained or now - (host.lost_at or now) > WRITER_LIFE_SECONDS):
         store.doorbells.remove(host.id)

@@ -7,6 +7,7 @@ from sandyard.scheduler.retention import expires_at
 from sandyard.spec.envd import ENVD_VERSION
 from sandyard.spec.settings import PlatformSettings
 from sandyard.store.checkpoints import Checkpoint
+from sandyard.store.notices import describe_restart, describe_rollback
 from sandyard.store.workspaces import Workspace
 
 # Without a domain the SDK would build addresses under E2B's own, and send workspace traffic there.
@@ -58,7 +59,12 @@ def listed(workspace: Workspace, settings: PlatformSettings) -> dict[str, Any]:
 
 def _notes(workspace: Workspace) -> dict[str, str]:
     """What E2B's protocol has no field for, and only when there is something to say."""
-    notes = {"sandyard.memory": "lost" if workspace.memory_lost else None, "sandyard.problem": workspace.problem}
+    notes = {
+        "sandyard.memory": "lost" if workspace.memory_lost else None,
+        "sandyard.problem": workspace.problem,
+        "sandyard.restart": describe_restart(workspace.restart) if workspace.restart else None,
+        "sandyard.rollback": describe_rollback(workspace.rollback) if workspace.rollback else None,
+    }
     return {name: note for name, note in notes.items() if note}
 
 

@@ -1,11 +1,12 @@
-"""Bringing a paused workspace back."""
+"""Bringing a paused workspace back, or its files if it does not boot."""
 
 from functools import partial
 
 from sandyard.scheduler.admission import Admission, deadline_for
-from sandyard.scheduler.catalog import source_of_checkpoint
+from sandyard.scheduler.catalog import Source, source_of_checkpoint
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.placement import Placement
+from sandyard.store.checkpoints import Checkpoint
 from sandyard.store.connect import Store
 from sandyard.store.hosts import Host
 from sandyard.store.quotas import Sitter
@@ -17,13 +18,8 @@ def resume(
     store: Store, placement: Placement, paused: Workspace, timeout: int | None, memory: bool, now: float
 ) -> Workspace | None:
     """None if the workspace changed meanwhile: read it again."""
-    settings = store.settings.current()
-    team = settings.teams.get(paused.team or "")
-    if team is None or paused.image not in team.images:
-        raise ApiError(403, f"team {paused.team} no longer has image {paused.image!r}")
-    checkpoint = store.checkpoints.get(paused.source or "")
-    if checkpoint is None:
-        raise ApiError(500, f"the checkpoint of sandbox {paused.id} is gone")
+    settings, checkpoint = store.settings.current(), _checkpoint_of(store, paused)
+    team = settings.teams[paused.team or ""]
     ends_at = deadline_for(team, now, now, timeout, is_exact=False)
     admission = Admission.to_resume(store, settings, paused, now)
 
@@ -41,3 +37,22 @@ def resume(
     if resumed:
         store.doorbells.ring(resumed.host, resumed.id)
     return resumed
+
+
+def source_for_rescue(store: Store, paused: Workspace) -> Source:
+    """For a new workspace of the same image, with room for a copy of the paused one's disk beside its own."""
+    if paused.state != "paused":
+        raise ApiError(409, f"sandbox {paused.id} is running, and only a paused one can be rescued")
+    source = source_of_checkpoint(store, _checkpoint_of(store, paused))
+    version = source.version.model_copy(update={"disk_mib": 2 * source.version.disk_mib})
+    return Source(version, checkpoint=source.checkpoint)
+
+
+def _checkpoint_of(store: Store, paused: Workspace) -> Checkpoint:
+    team = store.settings.current().teams.get(paused.team or "")
+    if team is None or paused.image not in team.images:
+        raise ApiError(403, f"team {paused.team} no longer has image {paused.image!r}")
+    checkpoint = store.checkpoints.get(paused.source or "")
+    if checkpoint is None:
+        raise ApiError(500, f"the checkpoint of sandbox {paused.id} is gone")
+    return checkpoint

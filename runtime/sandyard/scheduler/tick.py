@@ -13,6 +13,7 @@ from sandyard.scheduler.environment import store_from_environment
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.fleet_plan import plan_fleet
 from sandyard.scheduler.losses import settle_losses
+from sandyard.scheduler.maintenance import note_scheduled_events
 from sandyard.scheduler.monitoring import report_platform
 from sandyard.scheduler.placement import Placement
 from sandyard.scheduler.release_plan import assign_builds
@@ -22,7 +23,7 @@ from sandyard.scheduler.retention import Retention
 from sandyard.scheduler.seats import clear_large_quotas
 from sandyard.scheduler.trace_compaction import compact_traces
 from sandyard.spec.settings import PlatformSettings
-from sandyard.store.connect import Store
+from sandyard.store.connect import Store, client_config
 from sandyard.store.hosts import Host
 from sandyard.store.ticks import WOKEN
 
@@ -92,7 +93,7 @@ def _run_rounds(store: Store, stopped_at: float) -> None:
 
 def wake_workspace(store: Store, workspace_id: str) -> None:
     paused = store.workspaces.get(workspace_id)
-    if paused and paused.state == "paused" and paused.auto_resume:
+    if paused and paused.state == "paused" and paused.wakes_on_traffic(time.time()):
         try:
             resume(store, Placement(store), paused, paused.timeout, True, time.time())
         except ApiError as error:
@@ -104,6 +105,7 @@ def _do_chores(store: Store, stopped_at: float) -> None:
         return time.monotonic() + min(seconds, stopped_at - _MARGIN_SECONDS - time.time())
 
     report_platform(store, time.time(), _auto_scaling().ami_written_at(store.settings.current().fleet))
+    note_scheduled_events(store, _ec2())
     clear_large_quotas(store, deadline(_QUOTA_SECONDS))
     compact_traces(store, deadline(_COMPACTION_SECONDS))
     Retention(store, time.time()).run(deadline(_RETENTION_SECONDS))
@@ -112,6 +114,11 @@ def _do_chores(store: Store, stopped_at: float) -> None:
 @cache
 def _auto_scaling() -> AutoScaling:
     return AutoScaling(boto3.Session())
+
+
+@cache
+def _ec2() -> Any:
+    return boto3.Session().client("ec2", config=client_config(read_timeout=5, attempts=2))
 
 
 def handler(event: dict[str, Any], context: Any) -> None:

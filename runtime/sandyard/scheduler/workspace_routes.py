@@ -18,12 +18,13 @@ from sandyard.scheduler.listing import ListQuery, list_page
 from sandyard.scheduler.metrics import metrics_reply
 from sandyard.scheduler.monitoring import emit
 from sandyard.scheduler.requests import Connect, Create, Refresh, SetTimeout, check_idempotency_key
-from sandyard.scheduler.resuming import resume
+from sandyard.scheduler.resuming import resume, source_for_rescue
 from sandyard.scheduler.seats import quotas_of
 from sandyard.spec.egress_narrowing import Narrowing
 from sandyard.spec.metrics import COLD_CREATES, CREATE_LATENCY
 from sandyard.store.api_keys import ApiKey
 from sandyard.store.connect import STORE_ERRORS, Store
+from sandyard.store.notices import RESCUE_PREFIX, why_paused
 from sandyard.store.requests import Request
 from sandyard.store.workspaces import Workspace
 
@@ -59,7 +60,11 @@ class WorkspaceRoutes(Routes):
 
     def _make(self, request: Create, caller: ApiKey, idempotency_key: str | None) -> Workspace:
         settings, now = self.store.settings.current(), time.time()
-        source = self._catalog.resolve(request.image, caller.team, request.mcp or {}, now)
+        if is_rescue := request.image.startswith(RESCUE_PREFIX):
+            paused = self.workspace(request.image.removeprefix(RESCUE_PREFIX), caller.team)
+            source = source_for_rescue(self.store, paused)
+        else:
+            source = self._catalog.resolve(request.image, caller.team, request.mcp or {}, now)
         request.check_size(source.version.cpus, source.version.memory_mib)
         claim = new_claim(
             caller,
@@ -73,6 +78,7 @@ class WorkspaceRoutes(Routes):
             auto_pause_memory=request.auto_pause_memory is not False,
             auto_resume=bool(request.auto_resume and request.auto_resume.enabled),
             keep_paused=request.keep_paused_within(settings.keep_paused_seconds),
+            is_rescue=is_rescue,
         )
         admission = Admission.to_start(self.store, settings, claim, now)
         if idempotency_key:
@@ -121,7 +127,16 @@ class WorkspaceRoutes(Routes):
                 return None
             return 200, workspace
 
-        status, workspace = Patience().until(attempt, ApiError(503, "the sandbox is still pausing", retry_after=1))
+        def started() -> Workspace | None:
+            latest = self.workspace(workspace_id, team)
+            if latest.state == "paused" and (why := why_paused(latest)):
+                raise ApiError(500, f"sandbox {workspace_id} is still paused: {why}")
+            return None if latest.is_resuming else latest
+
+        patience = Patience()
+        status, workspace = patience.until(attempt, ApiError(503, "the sandbox is still pausing", retry_after=1))
+        if workspace.is_resuming:
+            patience.until(started, ApiError(504, "the sandbox is still resuming; connect again", retry_after=1))
         return reply(status, replies.connection(workspace, settings.domain))
 
     def _resume(self, workspace_id: str) -> Reply:

@@ -4,7 +4,7 @@ from functools import cache
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from sandyard.store.api_keys import ApiKeys
 from sandyard.store.build_logs import BuildLogs
@@ -41,6 +41,14 @@ def client_config(read_timeout: float, attempts: int = 4) -> Config:
     )
 
 
+def session_with_credentials(region: str | None) -> boto3.Session:
+    """Raises if there are none just now, because a client that is made without credentials never looks again."""
+    session = boto3.Session(region_name=region)
+    if session.get_credentials() is None:
+        raise NoCredentialsError
+    return session
+
+
 class Store:
     """Blocking, and safe to share between threads."""
 
@@ -74,4 +82,4 @@ class Store:
 
     @classmethod
     def connect(cls, table: str, bucket: str, region: str | None = None) -> "Store":
-        return cls(boto3.Session(region_name=region), table, bucket)
+        return cls(session_with_credentials(region), table, bucket)

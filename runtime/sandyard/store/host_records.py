@@ -82,6 +82,9 @@ class Hosts:
     def set_build(self, host_id: str, version_name: str | None) -> None:
         self._change(host_id, {"build": version_name})
 
+    def set_scheduled_event(self, host_id: str, code: str) -> None:
+        self._change(host_id, {"scheduled_event": code})
+
     def cordon(self, host_id: str, now: float) -> None:
         self._change_if(host_id, {"cordoned_at": now}, only_if=Attr("cordoned_at").not_exists())
 

@@ -70,6 +70,7 @@ class Host(HostReport):
     pool_targets: dict[str, int] | None = None  # every version that it should hold, even with no pool
     pool_shards: dict[str, int] = {}
     build: str | None = None
+    scheduled_event: str | None = None  # EC2's code for a reboot, stop or retirement that it plans
     cordoned_at: float | None = None
     suspected_at: float | None = None  # when a tick found it silent; a heartbeat clears this
     lost_at: float | None = None

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from boto3.dynamodb.conditions import Attr, ConditionBase
 
 from sandyard.spec.table import HOST_INDEX
+from sandyard.store.checkpoints import Checkpoint
 from sandyard.store.hosts import Host
 from sandyard.store.rooms import Room
 from sandyard.store.table import Item, Update, to_item
-from sandyard.store.workspace_records import Workspaces, as_in, exists_for, live_for
-from sandyard.store.workspaces import Capture, Workspace
+from sandyard.store.workspace_records import Workspaces, as_in, exists_for, live_for, needs_host_as_in
+from sandyard.store.workspaces import Capture, Rollback, Workspace
 
 _IS_FREE_TO_CAPTURE = Attr("state").eq("running") & Attr("capture").not_exists()
 
@@ -39,7 +40,14 @@ class Pauses:
 
     def pause_to_drain(self, record: Workspace) -> Workspace | None:
         """Its user did not ask for this, so the next request wakes it."""
-        changes = _asking_for(Capture(kind="pause")) | {"auto_resume": True}
+        return self._force_pause(record, {"auto_resume": True})
+
+    def pause_unbootable(self, record: Workspace, why: str, now: float) -> Workspace | None:
+        """For one whose machine has stopped and does not boot. Its disk becomes its checkpoint."""
+        return self._force_pause(record, {"problem": why[-2000:], "boot_failed_at": now})
+
+    def _force_pause(self, record: Workspace, more: Item) -> Workspace | None:
+        changes = _asking_for(Capture(kind="pause")) | more
         return self._workspaces.change(record.id, changes, _IS_FREE_TO_CAPTURE & as_in(record))
 
     def captured(self, record: Workspace, capture: Capture, now: float) -> Workspace | None:
@@ -52,11 +60,10 @@ class Pauses:
         changes = {"state": "running", "capture": None, "problem": why[-2000:]}
         return self._workspaces.change(record.id, changes, _is_taking(record, capture))
 
-    def no_longer_unsaved(self, workspace_id: str, checkpoint_id: str) -> None:
+    def no_longer_unsaved(self, workspace_id: str, checkpoint_id: str, *, is_saved: bool = True) -> None:
+        changes = {"previous": checkpoint_id} if is_saved else {}
         waiting = Attr("unsaved").contains(checkpoint_id)
-        self._workspaces.change(
-            workspace_id, {"previous": checkpoint_id}, waiting, discard={"unsaved": {checkpoint_id}}
-        )
+        self._workspaces.change(workspace_id, changes, waiting, discard={"unsaved": {checkpoint_id}})
 
     def resume(
         self,
@@ -77,6 +84,7 @@ class Pauses:
             "was_warm": False,
             "is_released": False,
             "problem": None,
+            "boot_failed_at": None,
         }
         if place:
             host, room = place
@@ -89,10 +97,22 @@ class Pauses:
 
         return self._workspaces.change(record.id, changes, paused, is_done=by_this_call, along=along)
 
-    def resume_failed(self, record: Workspace, why: str) -> Workspace | None:
+    def resume_failed(self, record: Workspace, why: str, boot_failed_at: float | None = None) -> Workspace | None:
         """Back to `paused`, with its checkpoint, so that nothing is lost."""
-        changes = {"state": "paused", "problem": why[-2000:]}
+        changes = {"state": "paused", "problem": why[-2000:], "boot_failed_at": boot_failed_at}
         return self._workspaces.change(record.id, changes, Attr("state").eq("starting") & as_in(record))
+
+    def roll_back(self, record: Workspace, checkpoint: Checkpoint, why: str, now: float) -> Workspace | None:
+        """For one whose disk is lost. It is then paused, at a checkpoint that is in S3."""
+        changes = {
+            "state": "paused",
+            "paused_at": record.paused_at if record.state == "paused" else now,
+            "source": checkpoint.id,
+            "restore_memory": checkpoint.memory,
+            "rollback": to_item(Rollback(at=now, reason=why, checkpoint_at=checkpoint.created_at)),
+        }
+        changes |= dict.fromkeys(["capture", "unsaved", "problem"])
+        return self._workspaces.change(record.id, changes, needs_host_as_in(record))
 
     def set_retention(self, workspace_id: str, team: str, now: float, seconds: int | None) -> Workspace | None:
         return self._workspaces.change(workspace_id, {"keep_paused": seconds}, exists_for(team, now))

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from sandyard.spec.base import Stored
 
 CREATE, END, DROPPED, COMMAND, EGRESS = "create", "end", "dropped", "command", "egress"
-RESUME, RESTORED, PAUSE = "resume", "restored", "pause"
+RESUME, RESTORED, PAUSE, RESTART = "resume", "restored", "pause", "restart"
 # Each generation of a workspace has a chain of its own, as its host cannot read what earlier hosts wrote.
 OPENING, CLOSING = (CREATE, RESUME), (END, PAUSE)
 NO_HASH = "0" * 64

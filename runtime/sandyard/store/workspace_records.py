@@ -14,10 +14,11 @@ from sandyard.store.builds import Version
 from sandyard.store.hosts import Host
 from sandyard.store.rooms import POOL_BOOKING
 from sandyard.store.table import Item, Table, Update, key, listed_in, to_item, to_record
-from sandyard.store.workspaces import Claim, EndReason, Workspace, new_workspace, position_of
+from sandyard.store.workspaces import Claim, EndReason, Restart, Workspace, new_workspace, position_of
 
 ACTIVE = Attr("state").is_in(["starting", "running"])
 
+_RESUMING = Attr("state").eq("starting") & Attr("generation").gt(0)
 _PREFIX = "workspace#"
 _ID_PATTERN = re.compile(r"[a-z0-9]{1,40}")
 _KEEP_ENDED_SECONDS = 7 * DAY
@@ -55,7 +56,7 @@ def _listing(claim: Claim, workspace_id: str) -> Item:
 
 
 def live_for(team: str, now: float) -> ConditionBase:
-    return Attr("team").eq(team) & ACTIVE & (Attr("ends_at").gt(now) | Attr("auto_pause").eq(True))
+    return Attr("team").eq(team) & ACTIVE & (Attr("ends_at").gt(now) | Attr("auto_pause").eq(True) | _RESUMING)
 
 
 def exists_for(team: str, now: float) -> ConditionBase:
@@ -65,6 +66,14 @@ def exists_for(team: str, now: float) -> ConditionBase:
 def as_in(record: Workspace) -> ConditionBase:
     """The fence: it has the host and the epoch that it had when `record` was read."""
     return Attr("host").eq(record.host) & Attr("generation").eq(record.generation)
+
+
+def needs_host_as_in(record: Workspace) -> ConditionBase:
+    """It still depends on its host, and no checkpoint of it has reached S3 since `record` was read."""
+    unsaved_pause = Attr("state").eq("paused") & Attr("unsaved").contains(record.source or "")
+    on_host = Attr("state").is_in(["warm", "starting", "running", "pausing"]) | unsaved_pause
+    same_previous = Attr("previous").eq(record.previous) if record.previous else Attr("previous").not_exists()
+    return on_host & same_previous & as_in(record)
 
 
 class Workspaces:
@@ -123,9 +132,17 @@ class Workspaces:
         )
         return self._table.write(taking, along)
 
-    def mark_running(self, record: Workspace, origin: str | None, memory_lost: bool = False) -> Workspace | None:
+    def mark_running(
+        self, record: Workspace, origin: str | None, memory_lost: bool = False, resume_seconds: float = 0
+    ) -> Workspace | None:
+        """The time that a resume took is added to the deadline, so the time-out counts from now."""
         changes = {"state": "running", "origin": origin, "memory_lost": memory_lost}
-        return self.change(record.id, changes, Attr("state").eq("starting") & as_in(record))
+        delay = dict.fromkeys(["running_since", "ends_at"], resume_seconds) if resume_seconds > 0 else None
+        return self.change(record.id, changes, Attr("state").eq("starting") & as_in(record), add=delay)
+
+    def note_restart(self, record: Workspace, restart: Restart) -> Workspace | None:
+        changes = {"restart": to_item(restart), "memory_lost": True}
+        return self.change(record.id, changes, Attr("state").eq("running") & as_in(record))
 
     def set_deadline(self, workspace_id: str, team: str, now: float, ends_at: float) -> Workspace | None:
         return self.change(workspace_id, {"ends_at": ends_at}, live_for(team, now))
@@ -143,8 +160,8 @@ class Workspaces:
         return self.end(workspace_id, "killed", now, exists_for(team, now), is_done=by_this_call)
 
     def expire(self, record: Workspace, now: float) -> Workspace | None:
-        """An extension that was acknowledged first wins."""
-        return self.end(record.id, "expired", now, ACTIVE & Attr("ends_at").lte(now) & as_in(record))
+        """An extension that was acknowledged first wins, and a resume is never expired."""
+        return self.end(record.id, "expired", now, ACTIVE & ~_RESUMING & Attr("ends_at").lte(now) & as_in(record))
 
     def retire(self, workspace_id: str, now: float) -> Workspace | None:
         """A claim that came first wins."""
@@ -155,9 +172,7 @@ class Workspaces:
 
     def fail(self, record: Workspace, now: float, reason: Literal["failed", "lost"], detail: str) -> Workspace | None:
         """Spares one that is paused with its checkpoint in S3: it no longer depends on a host."""
-        unsaved_pause = Attr("state").eq("paused") & Attr("unsaved").contains(record.source or "")
-        on_host = Attr("state").is_in(["warm", "starting", "running", "pausing"]) | unsaved_pause
-        return self.end(record.id, reason, now, on_host & as_in(record), detail[-2000:])
+        return self.end(record.id, reason, now, needs_host_as_in(record), detail[-2000:])
 
     def release(self, record: Workspace, now: float) -> bool:
         """Note that nothing of an ended or paused workspace is left on its host. Safe to repeat."""

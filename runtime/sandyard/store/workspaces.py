@@ -18,6 +18,8 @@ EndReason = Literal["killed", "expired", "retired", "failed", "lost"]
 CheckpointKind = Literal["pause", "snapshot", "fork"]
 
 _ID_ALPHABET = string.digits + string.ascii_lowercase  # an id is part of a host name
+# After a failed boot, traffic does not wake a workspace for this long. `connect` always tries.
+WAKE_BACKOFF_SECONDS = 300
 MIDDLE_ID = _ID_ALPHABET[len(_ID_ALPHABET) // 2]
 
 
@@ -36,6 +38,23 @@ class Capture(Stored):
     id: str = Field(default_factory=lambda: f"snap-{new_workspace_id()}")
     kind: CheckpointKind
     memory: bool = True
+
+
+class Restart(Stored):
+    """The last time that the workspace's machine stopped by itself, and was booted again from its disk."""
+
+    at: float
+    reason: str
+    count: int = 1  # over the workspace's life
+    streak: int = 1  # how many came in quick succession
+
+
+class Rollback(Stored):
+    """The last time that the workspace's disk was lost, and it went back to a checkpoint."""
+
+    at: float
+    reason: str
+    checkpoint_at: float
 
 
 class Claim(Stored):
@@ -59,6 +78,7 @@ class Claim(Stored):
     keep_paused: int | None = None
     source: str | None = None  # the checkpoint that it starts from
     restore_memory: bool = True
+    is_rescue: bool = False  # it first starts from its image, with the disk of `source` attached
 
 
 class Workspace(Claim):
@@ -83,9 +103,12 @@ class Workspace(Claim):
     capture: Capture | None = None
     last_capture: str | None = None  # the id of the last that the API asked for
     unsaved: frozenset[str] = frozenset()  # its checkpoints that are on its host only
-    previous: str | None = None  # its last checkpoint in S3, from which the next can borrow
+    previous: str | None = None  # its last checkpoint in S3: the next borrows from it, and a loss falls back to it
     paused_at: float | None = None
     problem: str | None = None  # why its last capture or resume failed
+    boot_failed_at: float | None = None  # until the next resume
+    restart: Restart | None = None
+    rollback: Rollback | None = None
 
     ended_at: float | None = None
     end_reason: EndReason | None = None
@@ -94,12 +117,25 @@ class Workspace(Claim):
 
     def is_live(self, now: float) -> bool:
         """Whether it may be served. Past a deadline that kills it, it is gone whether or not its host has noticed."""
-        is_in_time = self.auto_pause or now < self.ends_at
+        is_in_time = self.auto_pause or self.is_resuming or now < self.ends_at
         return self.state == "pausing" or (self.state in ("starting", "running") and is_in_time)
 
     def exists(self, now: float) -> bool:
         """As far as its team can tell."""
         return self.state == "paused" or self.is_live(now)
+
+    def wakes_on_traffic(self, now: float) -> bool:
+        return self.auto_resume and (self.boot_failed_at is None or now >= self.boot_failed_at + WAKE_BACKOFF_SECONDS)
+
+    @property
+    def is_resuming(self) -> bool:
+        """Its time-out cannot end it yet, since that would destroy the checkpoint that it resumes from."""
+        return self.state == "starting" and self.generation > 0
+
+    @property
+    def needs_its_host(self) -> bool:
+        """False once it has ended, or is paused with its checkpoint in S3."""
+        return self.source in self.unsaved if self.state == "paused" else self.state != "ended"
 
     @property
     def has_paused(self) -> bool:

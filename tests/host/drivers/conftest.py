@@ -20,5 +20,5 @@ def rig(request, tmp_path_factory):
 def stop_workspaces(request):
     rig = request.getfixturevalue("rig") if "rig" in request.fixturenames else None
     yield
-    for workspace_id in rig.driver.workspaces() if rig else ():
+    for workspace_id in rig.driver.workspaces() | rig.driver.stopped().keys() if rig else ():
         rig.driver.stop(workspace_id)

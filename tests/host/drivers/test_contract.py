@@ -5,14 +5,13 @@ import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
 from sandyard.guest.protocol import MAX_PAYLOAD
 from sandyard.host.drivers import cgroups
 from sandyard.host.drivers.base import DriverError
-from sandyard.host.drivers.watchdog import PATIENCE_SECONDS
+from sandyard.host.drivers.disks import IO_LIMIT
 from sandyard.spec.host import EGRESS, GATEWAY
 from sandyard.spec.units import GIB, MIB
 from tests.support.driver_rig import IMAGE
@@ -107,11 +106,29 @@ def test_the_host_holds_every_process_to_the_limits(rig):
 
     limits = [int(rig.cgroup_file(workspace, name).read_text().split()[0]) for name in (*files, "pids.max")]
 
-    assert limits == ([100_000, 256 * MIB, 4096] if rig.kind == "container" else [150_000, 512 * MIB, 128])
+    assert limits == ([100_000, 256 * MIB, 4096] if rig.kind == "container" else [150_000, 516 * MIB, 128])
     for name in files:
         assert rig.cgroup_file(workspace, name).with_name("cgroup.procs").read_text() == ""
         (inner,) = rig.cgroup_file(workspace, name).parent.glob("*/cgroup.procs")
         assert set(map(int, inner.read_text().split())) == rig.processes(workspace) != set()
+
+
+def test_the_host_limits_a_workspaces_reads_and_writes_before_and_after_a_capture(rig):
+    if cgroups.version() == 1 and rig.kind != "container":
+        pytest.skip("under cgroup v1 a VMM has only its drives' rate limiters")
+    workspace = rig.start()
+    volume = rig.host.path(rig.host.machine.data_dir).stat().st_dev
+    disk, (size, operations) = f"{os.major(volume)}:{os.minor(volume)}", IO_LIMIT
+    if cgroups.version() == 2:
+        file = rig.cgroup_file(workspace, "io.max")
+        expected = f"{disk} rbps={size} wbps={size} riops={operations} wiops={operations}\n"
+    else:
+        file = rig.cgroup_file(workspace, "blkio.").with_name("guest") / "blkio.throttle.write_iops_device"
+        expected = f"{disk} {operations}\n"
+
+    assert file.read_text() == expected
+    rig.capture(workspace)
+    assert file.read_text() == expected
 
 
 def test_stop_leaves_nothing_and_can_be_repeated(rig):
@@ -148,13 +165,15 @@ def test_a_new_driver_adopts_workspaces_and_clears_away_half_made_ones(rig):
     rig.assert_holds_only(kept, half_made, dying)
     rig.driver.crash()
     rig.host.machine.agent_socket(half_made).unlink()
-    kill(rig.processes(dying))
+    rig.signal(dying, signal.SIGKILL)
     assert rig.output(kept, "cat file") == "saved"
 
     rig.open_driver()
 
     assert set(patiently(rig.driver.reap)) == {dying}
-    rig.assert_holds_only(kept)
+    rig.assert_holds_only(kept, stopped=[half_made, dying])
+    for name in (half_made, dying):
+        rig.driver.stop(name)
     assert (rig.output(kept, "cat file"), rig.output(kept, SLEEPERS)) == ("saved", "1")
     new = rig.start()
     assert rig.host.address(new) != rig.host.address(kept)
@@ -174,38 +193,3 @@ def test_a_new_driver_can_stop_workspaces_on_a_full_volume(rig):
         rig.driver.stop(workspace)
         assert rig.driver.workspaces() == set()
     rig.assert_holds_only(rig.start())
-
-
-def test_the_watchdog_removes_a_workspace_whose_processes_have_ended(rig):
-    dead, healthy = rig.start(), rig.start()
-    assert rig.driver.reap() == {}
-
-    kill(rig.processes(dead))
-
-    reasons = patiently(rig.driver.reap)
-    assert list(reasons) == [dead]
-    assert reasons[dead].startswith("its machine stopped")
-    rig.assert_holds_only(healthy)
-
-
-def test_the_watchdog_removes_a_workspace_that_hangs(rig):
-    hung, healthy = rig.start(), rig.start()
-    for pid in [*rig.processes(hung)] * 2:  # twice, as init wakes a stopped agent
-        os.kill(pid, signal.SIGSTOP)
-    assert rig.driver.reap() == {}
-
-    rig.driver.call("watchdog.__setattr__", "patience", 10 if rig.kind == "firecracker" else 1)
-    try:
-        reasons = patiently(rig.driver.reap)
-    finally:
-        rig.driver.call("watchdog.__setattr__", "patience", PATIENCE_SECONDS)
-
-    assert list(reasons) == [hung]
-    assert reasons[hung].startswith("its agent did not answer")
-    rig.assert_holds_only(healthy)
-
-
-def kill(pids):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)

@@ -4,13 +4,20 @@ import json
 import os
 import shutil
 import time
+import uuid
+from mmap import PROT_READ, mmap
 from pathlib import Path
 
 import pytest
 
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.console import KEPT_BYTES
+from sandyard.host.drivers.firecracker.seccomp import is_confined
 from sandyard.host.drivers.firecracker.snapshots import MANIFEST
+from sandyard.host.snapshot_cache.files import unshared
+from sandyard.spec.image import Resources
+from sandyard.spec.units import GIB, MIB
+from tests.support import firecracker_stand_in
 from tests.support.driver_rig import IMAGE, REAL, STAND_IN, only
 from tests.support.firecracker_stand_in import JOURNAL
 from tests.support.machine import isolated_host
@@ -64,6 +71,8 @@ def test_every_drive_and_the_network_have_rate_limiters(rig):
 
     limiters = [value for device in devices.values() for name, value in device.items() if "rate_limiter" in name]
     assert [set(limiter) for limiter in limiters] == [{"bandwidth", "ops"}] * 5
+    assert devices["/drives/root"]["rate_limiter"]["ops"]["size"] <= 6000 / 3, "of the fleet's volume"
+    assert devices["/drives/root"]["cache_type"] == "Writeback"
 
 
 @only(STAND_IN, REAL)
@@ -126,6 +135,49 @@ def test_a_host_that_cannot_run_a_vm_says_why(tmp_path):
         assert os.listdir(host.machine.run_dir / "cells") == []
 
 
+@pytest.mark.slow
+def test_a_host_whose_firecracker_allows_every_system_call_says_so(tmp_path):
+    (firecracker_stand_in.install(tmp_path, []) / firecracker_stand_in.DEBUG_BUILD).touch()
+    with isolated_host(firecracker_dir=tmp_path) as host, pytest.raises(DriverError, match="no seccomp filter"):
+        host.driver("firecracker").open()
+
+
+@only(STAND_IN, REAL)
+def test_the_host_follows_no_link_that_a_vmm_leaves_in_its_jail(rig):
+    workspace, neighbour = rig.start(), rig.start()
+    api = jail(rig, workspace) / "run/firecracker.socket"
+    api.unlink()
+    api.symlink_to("/" / (jail(rig, neighbour) / "run/firecracker.socket").relative_to(rig.host.path("/")))
+
+    rig.capture(workspace, resume=False)
+
+    assert rig.output(neighbour, "echo awake", timeout=60) == "awake"
+
+
+@only(REAL)
+def test_memory_on_both_sides_of_the_gap_below_4_gib_survives_successive_snapshots(rig):
+    """On x86, memory past 3 GiB is a second region. The kernel uses that first, so it is small, and the files spill."""
+    large = IMAGE.model_copy(update={"resources": Resources(cpus=1, memory=3 * GIB + 256 * MIB, disk=GIB)})
+    disk = rig.capture(rig.start(), memory=False)
+    workspace, markers = rig.start(disk, restored=False, image=large), []
+    for number in range(3):
+        markers.append(f"{number}-{uuid.uuid4().hex}")
+        size = "400M" if number == 0 else "24M"
+        rig.output(workspace, f"yes {markers[-1]} | head -c {size} >/dev/shm/{number}")
+        expected = rig.output(workspace, "cksum /dev/shm/?")
+        snapshot = rig.capture(workspace)
+        if number:  # the second snapshot is a diff from the same machine, and the third from a restored one
+            rig.driver.stop(workspace)
+            workspace = rig.start(snapshot, image=large)
+            assert rig.output(workspace, "cksum /dev/shm/?") == expected
+
+    with (rig.host.path(snapshot) / "memory").open("rb") as file, mmap(file.fileno(), 0, prot=PROT_READ) as memory:
+        spans, page = unshared(Path(file.name), None), f"{markers[0]}\n".encode() * 100
+        below = [(start, min(end, 3 * GIB)) for start, end in spans if start < 3 * GIB]
+        assert any(memory.find(page, *span) >= 0 for span in below)
+        assert memory.find(page, 3 * GIB) >= 0
+
+
 @only(REAL)
 def test_two_clones_have_the_right_clock_and_different_random_bytes(rig):
     made = (rig.host.path(rig.source) / "state").stat().st_mtime
@@ -150,6 +202,7 @@ def test_the_vmm_is_jailed(rig):
 
     assert status["Uid"].split() == [str(jail(rig, workspace).stat().st_uid)] * 4
     assert (status["Seccomp"], int(status["CapEff"], 16), status["NSpid"].split()[-1]) == ("2", 0, "1")
+    assert is_confined(pid)
     assert Path(f"/proc/{pid}/root").samefile(jail(rig, workspace))
     assert not Path(f"/proc/{pid}/ns/net").samefile(rig.host.network_namespace)
 

@@ -12,6 +12,8 @@ from pathlib import Path
 VERSION = "Firecracker v1.17.0-stand-in"
 # In a jail: each request that the VMM accepted, and each set-up that the guest got, as lines of JSON.
 JOURNAL = "journal"
+# With a file of this name beside it, its seccomp filter allows everything, as that of a debug build does.
+DEBUG_BUILD = "debug-build"
 
 
 def install(folder, agent_command):

@@ -26,6 +26,8 @@ _INIT = f"""
 {_BUSYBOX} mount -t proc proc proc
 {_BUSYBOX} mount -t tmpfs -o mode=755 tmpfs dev
 for name in null zero random urandom tty; do : >dev/$name; {_BUSYBOX} mount --bind /dev/$name dev/$name; done
+# A fourth drive waits at /media. Given a folder in place of a device, busybox makes a bind mount.
+{_BUSYBOX} ln -s /media dev/vdd
 {_BUSYBOX} mkdir dev/pts
 {_BUSYBOX} mount -t devpts -o newinstance,ptmxmode=0666,gid=5 devpts dev/pts
 {_BUSYBOX} ln -s pts/ptmx dev/ptmx
@@ -39,12 +41,16 @@ class Guest:
         self._running = threading.Event()
 
     def start(self, devices):
-        root, agent, _modules = [body["path_on_host"] for path, body in devices.items() if path.startswith("/drives/")]
+        root, agent, _modules, *more = [
+            body["path_on_host"] for path, body in devices.items() if path.startswith("/drives/")
+        ]
         (interface,) = [body for path, body in devices.items() if path.startswith("/network-interfaces/")]
         namespaces = _make_namespaces()
         Path("mnt").mkdir()
         mounts.mount_shifted(Path(root), Path("mnt"), f"{namespaces}/user")
         mounts.mount_read_only(Path(agent), Path("mnt/.sandyard"))
+        for drive in more:
+            mounts.mount_shifted(Path(drive), Path("mnt/media"), f"{namespaces}/user")
         outer = _open_tap(interface["host_dev_name"])
         _in_thread(_bridge, outer, f"{namespaces}/net").join()
         enter = ["nsenter", f"--user={namespaces}/user", f"--net={namespaces}/net"]

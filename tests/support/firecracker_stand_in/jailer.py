@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tests.support.firecracker_stand_in import DEBUG_BUILD
 from tests.support.firecracker_stand_in.guest import Guest
+from tests.support.firecracker_stand_in.seccomp import install_filter
 from tests.support.firecracker_stand_in.vmm import Vmm, run_config_file, serve
 
 _NEW_MOUNTS, _NEW_PIDS = 0x20000, 0x20000000
@@ -68,6 +70,7 @@ def main(agent_command, *arguments):
         os._exit(0)
     assert _libc.unshare(_NEW_MOUNTS) == 0
     subprocess.run(["mount", "-t", "proc", "proc", "/proc"], check=True)
+    install_filter(allows_everything=(options.exec_file.parent / DEBUG_BUILD).exists())
     return serve(vmm)
 
 

@@ -6,6 +6,7 @@ from typing import Protocol
 from sandyard.spec.image import ImageSpec
 
 ROOT_DRIVE = "root.ext4"
+RESCUE_MOUNT = "/mnt/rescue"
 
 
 class DriverError(Exception):
@@ -36,28 +37,37 @@ class Driver(Protocol):
         trusted_ca: str | None,
         source: Path,
         memory: bool = True,
+        rescued: Path | None = None,
     ) -> bool:
         """Return once the workspace has its own identity, `Machine.agent_socket` and `Machine.address_link`.
 
         True if the snapshot's memory was restored, and False if its disk was booted, as it always is without `memory`.
         The snapshot may then be removed. A failed start leaves nothing behind.
+        `rescued` is another snapshot, a copy of whose disk is mounted at `RESCUE_MOUNT`. No capture includes that.
         """
+
+    def reboot(self, workspace_id: str, image: ImageSpec, trusted_ca: str | None) -> None:
+        """Boot the disk of a `stopped` workspace, as `start` would. If that fails, the disk is as it was."""
 
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool) -> None:
         """Add a snapshot of this moment to the folder. Its disk alone holds every write that was acknowledged before.
 
         Without `resume` the workspace stays frozen, and can be captured again. A failed capture leaves it as it was.
         Saving a microVM's memory ends the connections to its agent, but no process.
+        A `stopped` workspace gives its disk alone. Without `resume`, one that cannot be frozen is stopped for this.
         """
 
     def thaw(self, workspace_id: str) -> None:
         """Let one that `capture` left frozen run on. Safe for any other."""
 
     def stop(self, workspace_id: str) -> None:
-        """Remove the workspace and all that it held. Safe to repeat."""
+        """Remove the workspace and all that it held, its disk too. Safe to repeat."""
 
     def workspaces(self) -> set[str]:
-        """The ids of those that were started and not stopped."""
+        """The ids of those that have a machine."""
+
+    def stopped(self) -> dict[str, str]:
+        """Those whose machine is gone and whose disk is kept, with the reason for each. A host's reboot keeps them."""
 
     def reap(self) -> dict[str, str]:
-        """The watchdog's pass: stop dead and hung workspaces, and give the reason for each by id."""
+        """The watchdog's pass: remove dead and hung machines, keep their disks, and give the reason for each by id."""

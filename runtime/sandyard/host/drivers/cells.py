@@ -34,6 +34,8 @@ class Cell:
         self.data_dir = machine.data_dir / "cells" / str(index)
         self.mount_point = self.run_dir / "root"
         self.drive = self.data_dir / ROOT_DRIVE
+        self.rescue_drive = self.data_dir / "rescue.ext4"
+        self.rescue_mount = self.run_dir / "rescue"
         self.agent_socket = self.data_dir / "agent"
         self.console = Console(self.run_dir / "console")
         # Marks, for the watchdog and for the next driver.
@@ -68,6 +70,7 @@ class Cell:
         self.slot.unplug()
         self.console.close()
         unmount(self.mount_point)
+        unmount(self.rescue_mount)
         for folder in (self.data_dir, self.run_dir):
             with suppress(FileNotFoundError):
                 shutil.rmtree(folder)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sandyard.host.drivers.base import DriverError
+from sandyard.host.drivers.disks import IoLimit
 
 ROOT = Path("/sys/fs/cgroup")
 CONTROLLERS = ("cpu", "memory", "pids")
@@ -33,6 +34,14 @@ def version() -> int:
     return 2 if (ROOT / "cgroup.controllers").exists() else 1
 
 
+def _disk_of(volume: Path) -> str:
+    """As `major:minor`. The kernel throttles whole disks, not partitions."""
+    number = volume.stat().st_dev
+    name = f"{os.major(number)}:{os.minor(number)}"
+    device = Path("/sys/dev/block", name)
+    return (device / "../dev").read_text().strip() if (device / "partition").exists() else name
+
+
 class Cgroup:
     """The limits are set here and the processes run in a child, so that they cannot raise them."""
 
@@ -48,22 +57,49 @@ class Cgroup:
         for controller in CONTROLLERS:
             self._folder(controller).mkdir(parents=True, exist_ok=True)
         if self._unified:
+            has_io = "io" in (ROOT / "cgroup.controllers").read_text().split()
+            wanted = " ".join(f"+{name}" for name in (*CONTROLLERS, *["io"] * has_io))
             for ancestor in reversed(Path(self.path).parents):
-                (ROOT / ancestor / "cgroup.subtree_control").write_text(" ".join(f"+{name}" for name in CONTROLLERS))
+                (ROOT / ancestor / "cgroup.subtree_control").write_text(wanted)
 
     def limit(self, *, cpus: float, memory: int, pids: int) -> None:
         quota = int(cpus * CPU_PERIOD)
         if self._unified:
-            limits = {"cpu.max": f"{quota} {CPU_PERIOD}", "memory.max": memory, "pids.max": pids}
-            swap = {"memory.swap.max": 0}
+            (self._folder("cpu") / "cpu.max").write_text(f"{quota} {CPU_PERIOD}")
         else:
-            limits = {"cpu.cfs_quota_us": quota, "memory.limit_in_bytes": memory, "pids.max": pids}
-            swap = {"memory.memsw.limit_in_bytes": memory}
-        for name, value in {**limits, **swap}.items():
-            file = self._folder(name.partition(".")[0]) / name
-            # A kernel that does not count swap has no file for it.
-            if name in limits or file.exists():
-                file.write_text(str(value))
+            (self._folder("cpu") / "cpu.cfs_quota_us").write_text(str(quota))
+        (self._folder("pids") / "pids.max").write_text(str(pids))
+        self.limit_memory(memory)
+
+    def limit_memory(self, memory: int) -> None:
+        """With no swap. A kernel that does not count swap has no file for it."""
+        folder = self._folder("memory")
+        if self._unified:
+            limit, swap = folder / "memory.max", folder / "memory.swap.max"
+        else:
+            limit, swap = folder / "memory.limit_in_bytes", folder / "memory.memsw.limit_in_bytes"
+        if swap.exists() and not self._unified:
+            swap.write_text("-1")  # it counts memory too, and may at no moment be the lower of the two
+        limit.write_text(str(memory))
+        if swap.exists():
+            swap.write_text("0" if self._unified else str(memory))
+
+    def limit_io(self, volume: Path, limit: IoLimit | None) -> None:
+        """Throttle reads and writes on the disk that holds `volume`, where the kernel can. None lifts the limit."""
+        disk = _disk_of(volume)
+        size, operations = limit or (["max"] * 2 if self._unified else [0] * 2)
+        if self._unified:
+            limits = {"io.max": f"rbps={size} wbps={size} riops={operations} wiops={operations}"}
+            folders = [self._folder("io")]
+        else:
+            rates = {"read_bps": size, "write_bps": size, "read_iops": operations, "write_iops": operations}
+            limits = {f"blkio.throttle.{name}_device": str(rate) for name, rate in rates.items()}
+            # Under v1 a child does not inherit these.
+            folders = [Path(folder) for folder, _, _ in os.walk(self._folder("blkio"))]
+        for folder in folders:
+            for name, value in limits.items():
+                if (folder / name).exists():
+                    (folder / name).write_text(f"{disk} {value}")
 
     def delegate(self, owner: int) -> None:
         """Let that user make cgroups below this one, as Docker does."""

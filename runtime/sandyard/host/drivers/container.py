@@ -10,7 +10,7 @@ from sandyard.builder.agent_drive import AGENT_COMMAND, MOUNT_POINT
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers import mounts, seccomp
-from sandyard.host.drivers.base import DriverError
+from sandyard.host.drivers.base import RESCUE_MOUNT, DriverError
 from sandyard.host.drivers.cells import Cell
 from sandyard.host.drivers.cgroups import Cgroup
 from sandyard.host.drivers.lifecycle import AGENT_DRIVE, BaseDriver, as_driver_errors
@@ -71,6 +71,9 @@ class ContainerDriver(BaseDriver):
         (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, resources, self._agent_mount)))
         cell.take_drive(source, resources.disk)
         mounts.mount_shifted(cell.drive, cell.mount_point, cell.slot.namespace("user"))
+        if cell.rescue_drive.exists():
+            cell.rescue_mount.mkdir()
+            mounts.mount_shifted(cell.rescue_drive, cell.rescue_mount, cell.slot.namespace("user"))
         _run_container(cell)
         try:
             client.set_up(cell.agent_socket, setup, START_SECONDS)
@@ -118,6 +121,7 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
     shm = f"nosuid,nodev,mode=1777,size={resources.memory // 2},nr_inodes={resources.memory // _MEMORY_PER_SHM_FILE}"
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     ids = [{"containerID": 0, "hostID": _first_uid(cell), "size": USER_IDS}]
+    rescue = {"destination": RESCUE_MOUNT, "type": "bind", "source": str(cell.rescue_mount), "options": ["bind"]}
     return {
         "ociVersion": "1.0.2",
         "root": {"path": str(cell.mount_point)},
@@ -135,6 +139,7 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
                 for path, kind, options in [*_MOUNTS, ("/dev/shm", "tmpfs", shm)]
             ),
             {"destination": str(MOUNT_POINT), "type": "bind", "source": str(agent), "options": ["bind", "ro"]},
+            *([rescue] if cell.rescue_drive.exists() else []),
         ],
         "linux": {
             "namespaces": [

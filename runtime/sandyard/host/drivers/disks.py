@@ -5,11 +5,23 @@ import fcntl
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 from sandyard.builder.programs import run
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.snapshot_cache.files import FICLONE
 from sandyard.spec.units import MIB
+
+
+class IoLimit(NamedTuple):
+    """For each second."""
+
+    size: int
+    operations: int
+
+
+# One workspace's reads, and again its writes: a third of the fleet's gp3 volume, which has 500 MiB/s and 6,000 IOPS.
+IO_LIMIT = IoLimit(160 * MIB, 2000)
 
 NOBODY = 65534
 # A guest may have written every byte of a drive, so what parses one gets no privilege and no network.

@@ -4,17 +4,18 @@ import logging
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sandyard.builder.agent_drive import build_agent_drive
 from sandyard.builder.cache import cached
 from sandyard.builder.errors import BuildError
 from sandyard.guest.protocol import AgentError, Setup
-from sandyard.host.drivers import disks
+from sandyard.host.drivers import disks, mounts
 from sandyard.host.drivers.base import ROOT_DRIVE, DriverError
 from sandyard.host.drivers.cells import Cell, Cells
 from sandyard.host.drivers.cgroups import Cgroup
+from sandyard.host.drivers.kept_disks import KeptDisks
 from sandyard.host.drivers.ledger import Ledger
 from sandyard.host.drivers.watchdog import Watchdog
 from sandyard.host.network import firewall
@@ -27,6 +28,10 @@ AGENT_DRIVE = "agent.ext4"
 _WORKSPACE_ID = re.compile(r"[A-Za-z0-9][A-Za-z0-9-]{0,62}")
 
 log = logging.getLogger(__name__)
+
+
+class _FreezeError(DriverError):
+    pass
 
 
 @contextmanager
@@ -44,6 +49,7 @@ class BaseDriver(ABC):
         self.cells = Cells(machine, self._furnish)
         self._guest_files = machine.data_dir / "guest"
         self._ledger = Ledger(machine, self.cells)
+        self._kept = KeptDisks(machine)
         self._turns = Turns()
 
     @property
@@ -86,6 +92,7 @@ class BaseDriver(ABC):
         Cgroup(self.machine.cgroup).create()
         firewall.install()
         self._ledger.open()
+        self._kept.open()
         self.cells.remove_strays()
         for cell in self._ledger.all().values():
             if cell.capturing.exists():
@@ -112,47 +119,42 @@ class BaseDriver(ABC):
         trusted_ca: str | None,
         source: Path,
         memory: bool = True,
+        rescued: Path | None = None,
     ) -> bool:
         if not _WORKSPACE_ID.fullmatch(workspace_id):
             raise DriverError(f"a workspace's id is up to 63 letters, digits and hyphens, not {workspace_id!r}")
-        if not self._guest_files.exists():
-            raise DriverError("the guest's files have not been prepared on this host")
         if not (source / ROOT_DRIVE).exists():
             raise DriverError(f"the snapshot {source} has no {ROOT_DRIVE}")
-        setup = Setup(workspace_id, image.user, image.workdir, image.env, trusted_ca)
         with self._turns.take(workspace_id):
             if self._ledger.get(workspace_id):
                 raise DriverError(f"workspace {workspace_id} is already running")
-            cell = self.cells.take()
             try:
-                restored = self._launch(cell, image.resources, source, setup, memory)
-                cell.slot.let_go()
-                self._ledger.add(workspace_id, cell)
+                return self._start_machine(workspace_id, image, trusted_ca, source, memory and not rescued, rescued)
             except BaseException:
-                self._ledger.remove(workspace_id, cell)
+                self._kept.remove(workspace_id)
                 raise
-            finally:
-                self.cells.refill()
-        return restored
+
+    @as_driver_errors()
+    def reboot(self, workspace_id: str, image: ImageSpec, trusted_ca: str | None) -> None:
+        with self._turns.take(workspace_id):
+            if workspace_id not in self.stopped():
+                raise DriverError(f"workspace {workspace_id} has not stopped")
+            self._start_machine(workspace_id, image, trusted_ca, self._kept.folder(workspace_id), False, None)
 
     @as_driver_errors()
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool) -> None:
         with self._turns.take(workspace_id):
-            if not (cell := self._ledger.get(workspace_id)):
+            if cell := self._ledger.get(workspace_id):
+                try:
+                    self._capture_machine(cell, into, memory and not cell.rescue_drive.exists(), resume)
+                    return
+                except _FreezeError as error:
+                    if resume and cell.cgroup.is_populated():
+                        raise
+                    self._halt(workspace_id, cell, f"it could not be frozen for a checkpoint: {error}")
+            if workspace_id not in self.stopped():
                 raise DriverError(f"workspace {workspace_id} is not running")
-            cell.capturing.touch()
-            try:
-                if not cell.frozen.exists():
-                    self._freeze(cell)
-                if memory:
-                    self._save_memory(cell, into)
-                disks.reflink(cell.drive, into / ROOT_DRIVE)
-                if resume:
-                    cell.frozen.unlink(missing_ok=True)
-                else:
-                    cell.frozen.touch()
-            finally:
-                self._end_capture(cell)
+            disks.reflink(self._kept.folder(workspace_id) / ROOT_DRIVE, into / ROOT_DRIVE)
 
     @as_driver_errors()
     def thaw(self, workspace_id: str) -> None:
@@ -167,9 +169,14 @@ class BaseDriver(ABC):
         with self._turns.take(workspace_id):
             if cell := self._ledger.get(workspace_id):
                 self._ledger.remove(workspace_id, cell)
+            if _WORKSPACE_ID.fullmatch(workspace_id):
+                self._kept.remove(workspace_id)
 
     def workspaces(self) -> set[str]:
         return set(self._ledger.all())
+
+    def stopped(self) -> dict[str, str]:
+        return {name: reason for name, reason in self._kept.reasons().items() if not self._ledger.get(name)}
 
     def reap(self) -> dict[str, str]:
         # One that is being stopped or captured would look dead or hung.
@@ -179,16 +186,75 @@ class BaseDriver(ABC):
             with self._turns.take(workspace_id):
                 if self._ledger.get(workspace_id) is cells[workspace_id]:
                     try:
-                        self._ledger.remove(workspace_id, cells[workspace_id])
+                        self._halt(workspace_id, cells[workspace_id], reason)
                         reaped[workspace_id] = reason
                     except (DriverError, OSError):
                         log.exception("Cannot remove workspace %s; the next pass tries again", workspace_id)
         return reaped
 
+    def _start_machine(
+        self,
+        workspace_id: str,
+        image: ImageSpec,
+        trusted_ca: str | None,
+        source: Path,
+        memory: bool,
+        rescued: Path | None,
+    ) -> bool:
+        if not self._guest_files.exists():
+            raise DriverError("the guest's files have not been prepared on this host")
+        setup = Setup(workspace_id, image.user, image.workdir, image.env, trusted_ca)
+        cell = self.cells.take()
+        try:
+            if rescued:
+                disks.reflink(rescued / ROOT_DRIVE, cell.rescue_drive)
+            restored = self._launch(cell, image.resources, source, setup, memory)
+            cell.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
+            cell.slot.let_go()
+            self._kept.keep(workspace_id, cell.drive)
+            self._ledger.add(workspace_id, cell)
+        except BaseException:
+            self._ledger.remove(workspace_id, cell)
+            raise
+        finally:
+            self.cells.refill()
+        self._kept.note_running(workspace_id)
+        self.watchdog.forget(workspace_id)
+        return restored
+
+    def _halt(self, workspace_id: str, cell: Cell, reason: str) -> None:
+        """Remove the machine and keep its disk."""
+        self._kept.note_stopped(workspace_id, reason)
+        cell.cgroup.remove()
+        if cell.mount_point.is_mount():
+            with suppress(OSError):  # a damaged filesystem is kept as it is
+                mounts.flush(cell.mount_point)
+        self._ledger.remove(workspace_id, cell)
+
+    def _capture_machine(self, cell: Cell, into: Path, memory: bool, resume: bool) -> None:
+        cell.capturing.touch()
+        try:
+            try:
+                if not cell.frozen.exists():
+                    self._freeze(cell)
+            except (DriverError, OSError) as error:
+                raise _FreezeError(str(error)) from error
+            cell.cgroup.limit_io(self.machine.data_dir, None)  # what is written now is the host's own work
+            if memory:
+                self._save_memory(cell, into)
+            disks.reflink(cell.drive, into / ROOT_DRIVE)
+            if resume:
+                cell.frozen.unlink(missing_ok=True)
+            else:
+                cell.frozen.touch()
+        finally:
+            self._end_capture(cell)
+
     def _end_capture(self, cell: Cell) -> None:
         """A workspace that cannot be thawed is dead or hung, and so the watchdog's."""
         if not cell.frozen.exists():
             try:
+                cell.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
                 self._thaw(cell)
             except (DriverError, OSError):
                 log.exception("Cannot thaw the workspace in cell %s", cell.index)

@@ -25,7 +25,7 @@ def mount_read_only(drive: Path, target: Path) -> None:
 
 def mount_shifted(drive: Path, target: Path, user_namespace: str) -> None:
     """The drive's root is that namespace's root, so an image needs no change of owners."""
-    # A workspace does not outlive its host, so flushing to the host's own disk would protect nothing.
+    # A local host's volume does not outlive its machine, so flushing to the machine's disk would protect nothing.
     _mount(drive, target, os.O_RDWR, [b"nobarrier", b"noinit_itable"], _ATTR_IDMAP, user_namespace)
 
 

@@ -1,18 +1,22 @@
 """Finds the workspaces that have died, or that no longer answer."""
 
+import os
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError
 from sandyard.host.drivers.cells import Cell
 from sandyard.spec.host import Machine
 
-# Ending a workspace loses its work, so one that is only very busy gets many chances.
+# Restarting a workspace loses its memory, so one that is only very busy gets many chances.
 PATIENCE_SECONDS = 60.0
 CHANCES = 6
 PING_SECONDS = 3.0
+# When most of a host's workspaces are silent, the host is the likelier cause, so they get this many times as long.
+OUTAGE_FACTOR = 10
 _PINGS_AT_ONCE = 32
 
 
@@ -22,18 +26,19 @@ class Watchdog:
         self._machine = machine
         self._last_round = float("-inf")
         self._silent_since: dict[str, float] = {}
+        self._are_most_silent = False
 
     def find_faults(self, cells: Mapping[str, Cell]) -> dict[str, str]:
         """The reason for each, by workspace id."""
         if time.monotonic() - self._last_round >= self.patience / CHANCES:
             self._ping([name for name, cell in cells.items() if not cell.frozen.exists()])
-        faults = {}
+        faults, patience = {}, self.patience * (OUTAGE_FACTOR if self._are_most_silent else 1)
         for name, cell in cells.items():
             cell.console.drain()
             if not cell.cgroup.is_populated():
                 faults[name] = cell.console.explain("its machine stopped")
-            elif name in self._silent_since and self._last_round - self._silent_since[name] >= self.patience:
-                faults[name] = cell.console.explain(f"its agent did not answer for {self.patience:g} s")
+            elif (since := self._silent_since.get(name)) is not None and self._last_round - since >= patience:
+                faults[name] = cell.console.explain(f"its agent did not answer for {patience:g} s")
         return faults
 
     def _ping(self, awake: list[str]) -> None:
@@ -41,7 +46,22 @@ class Watchdog:
         with ThreadPoolExecutor(_PINGS_AT_ONCE) as pool:
             answers = dict(zip(awake, pool.map(self._answers, awake), strict=True))
         silent = [name for name in awake if not answers[name]]
+        self._are_most_silent = len(silent) > max(1, len(awake) / 2)
+        if silent and self._is_volume_stalled():
+            silent = []
         self._silent_since = {name: self._silent_since.get(name, self._last_round) for name in silent}
+
+    def _is_volume_stalled(self) -> bool:
+        """Whether one small write takes longer than a guest is given to answer."""
+        began = time.monotonic()
+        with suppress(OSError), (self._machine.data_dir / "watchdog").open("wb", buffering=0) as file:
+            file.write(b"\0")
+            os.fsync(file.fileno())
+        return time.monotonic() - began > PING_SECONDS
+
+    def forget(self, workspace_id: str) -> None:
+        """Its next machine starts with a clean slate."""
+        self._silent_since.pop(workspace_id, None)
 
     def _answers(self, workspace_id: str) -> bool:
         try:

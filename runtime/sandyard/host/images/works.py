@@ -7,7 +7,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from sandyard.builder.errors import BuildError
@@ -119,10 +119,12 @@ class ImageWorks:
         with self._cache.using(disk):
             return disk
 
-    def start(self, workspace_id: str, spec: ImageSpec, snapshot_id: str, memory: bool = True) -> bool:
+    def start(
+        self, workspace_id: str, spec: ImageSpec, snapshot_id: str, memory: bool = True, rescued: str | None = None
+    ) -> bool:
         """Returns when everything answers: True if memory was restored. A failed start leaves nothing behind."""
-        with self._cache.using(snapshot_id) as folder:
-            is_restored = self._driver.start(workspace_id, spec, self._trusted_ca(), folder, memory=memory)
+        with self._cache.using(snapshot_id) as folder, self._cache.using(rescued) if rescued else nullcontext() as disk:
+            is_restored = self._driver.start(workspace_id, spec, self._trusted_ca(), folder, memory, disk)
         guest = Guest(self._machine.agent_socket(workspace_id))
         try:
             if spec.mcp:
@@ -135,6 +137,17 @@ class ImageWorks:
                 raise
             logger.warning("Workspace %s starts without all of its services: %s", workspace_id, error)
         return is_restored
+
+    def reboot(self, workspace_id: str, spec: ImageSpec) -> None:
+        """Boot a stopped workspace's own disk. Its services start as far as they can."""
+        self._driver.reboot(workspace_id, spec, self._trusted_ca())
+        guest = Guest(self._machine.agent_socket(workspace_id))
+        try:
+            if spec.mcp:
+                services.give_mcp_token(guest, workspace_id)
+            _bring_up(guest, spec, CHECKPOINT_PATIENCE)
+        except (AgentError, BuildError) as error:
+            logger.warning("Workspace %s restarts without all of its services: %s", workspace_id, error)
 
     def on_claim(self, workspace_id: str, spec: ImageSpec, env: Mapping[str, str]) -> None:
         Guest(self._machine.agent_socket(workspace_id), env=env).run_steps("on_claim", spec.on_claim)

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sandyard.host.capacity import excess_bytes
+from sandyard.host.capacity import excess_bytes, free_bytes
 from sandyard.host.snapshot_cache.download import Download
 from sandyard.host.snapshot_cache.entries import Entries, Entry, Record
 from sandyard.host.snapshot_cache.files import space
@@ -52,6 +52,9 @@ class SnapshotCache:
 
     def has(self, snapshot_id: str) -> bool:
         return self._entries.get(snapshot_id) is not None
+
+    def free_bytes(self) -> int:
+        return free_bytes(self._root)
 
     def pending(self) -> list[str]:
         """Those that exist only on this host."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import stat
+import time
 import uuid
 from bisect import bisect_right
 from collections import Counter
@@ -17,6 +18,7 @@ from pydantic import ValidationError
 from sandyard.host.snapshot_cache.chunks import Piece, pieces
 from sandyard.host.snapshot_cache.entries import Entry
 from sandyard.host.snapshot_cache.files import opened, unshared, without
+from sandyard.host.snapshot_cache.sent_packs import SentPack, SentPacks
 from sandyard.host.snapshot_cache.transfers import Transfers
 from sandyard.spec.units import MIB
 from sandyard.store.snapshot_format import (
@@ -70,6 +72,10 @@ class Upload:
         self._found: dict[str, list[tuple[int, int, bytes | None]]] = {file.name: [] for file in self._files}
         self.bytes_read = 0
         self.bytes_sent = 0
+        self._sent = SentPacks(entry.home / "sent")
+        for pack in self._sent.recent():
+            self._pack_sizes[pack.name] = pack.size
+            self._chunks |= {chunk.digest: chunk for chunk in pack.chunks}
 
     def borrow_from(self, stored: Contents, local: Entry | None) -> None:
         """Its chunks are not sent. What is reflinked from the first lender that is on this host is not even read."""
@@ -156,6 +162,7 @@ class Upload:
 
     def _send_pack(self, number: int, batch: dict[bytes, bytes]) -> None:
         name, body = f"{self._name}/{number}", bytearray()
+        digests, began = list(batch), time.time()
         compressor = zstandard.ZstdCompressor(_LEVEL)
         while batch:
             digest = next(iter(batch))
@@ -164,3 +171,5 @@ class Upload:
             body += frame
         self._pack_sizes[name] = len(body)
         self._snapshots.create_pack(name, bytes(body))
+        chunks = [self._chunks[digest] for digest in digests]
+        self._sent.add(SentPack(name=name, size=len(body), sent_at=began, chunks=chunks))

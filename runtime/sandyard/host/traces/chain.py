@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from sandyard.host.traces.inbox import Entry
 from sandyard.spec.units import MIB
 from sandyard.store import trace_events
-from sandyard.store.trace_events import CLOSING, COMMAND, DROPPED, EGRESS, NO_HASH, OPENING, RESTORED
+from sandyard.store.trace_events import CLOSING, COMMAND, DROPPED, EGRESS, NO_HASH, OPENING, RESTART, RESTORED
 from sandyard.store.trace_masking import Masker, secrets_among, with_common_forms
 
 # Egress has an allowance of its own, or a guest could use the trace up and hide the commands that follow.
@@ -77,7 +77,7 @@ class ChainWriter:
         self._seal(ending.time, ending.kind, {name: self._mask(value) for name, value in ending.fields.items()})
 
     def _why_dropped(self, entry: Entry) -> str | None:
-        if entry.kind in (*OPENING, RESTORED):
+        if entry.kind in (*OPENING, RESTORED, RESTART):
             return None
         if entry.kind == DROPPED:
             return "they came faster than they could be recorded"

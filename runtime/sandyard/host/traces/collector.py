@@ -8,9 +8,10 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sandyard.host.traces.chain import Chain, ChainWriter, count_as_dropped
 from sandyard.host.traces.inbox import Entry, Inbox
@@ -19,7 +20,7 @@ from sandyard.spec.settings import PlatformSettings
 from sandyard.spec.units import MIB
 from sandyard.store import trace_denials, trace_segments
 from sandyard.store.connect import STORE_ERRORS, Store
-from sandyard.store.trace_events import CLOSING, CREATE, DROPPED, END, OPENING, PAUSE, RESTORED, RESUME
+from sandyard.store.trace_events import CLOSING, CREATE, DROPPED, END, OPENING, PAUSE, RESTART, RESTORED, RESUME
 from sandyard.store.trace_feed import TraceFeed
 from sandyard.store.trace_segments import chain_name, split_chain_name
 from sandyard.store.traces import Traces
@@ -64,7 +65,8 @@ class TraceCollector:
         self._feed = TraceFeed(machine, AGENT)
         self._file = machine.state_dir(AGENT) / "traces" / "state.json"
         self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._saved = self._file.read_text() if self._file.exists() else _State().model_dump_json()
+        self._backup = machine.data_dir / "traces" / "state.json"  # the other does not survive a host's reboot
+        self._saved = self._file.read_text() if self._file.exists() else self._read_backup().model_dump_json()
         self._begun = set(_State.model_validate_json(self._saved).chains)
         self._restored: set[str] = set()
         self._lock = threading.Lock()
@@ -94,6 +96,11 @@ class TraceCollector:
             self._begun.discard(name)
             self._restored.discard(name)
 
+    def note_restart(self, workspace: Workspace) -> None:
+        assert workspace.restart
+        fields = workspace.restart.model_dump(include={"reason", "count"}) | {"memory_lost": True}
+        self._feed.emit(workspace.id, RESTART, fields)
+
     def _begin(self, workspace: Workspace, settings: PlatformSettings) -> None:
         name = chain_name(workspace.id, workspace.generation)
         with self._lock:
@@ -106,6 +113,10 @@ class TraceCollector:
                     "network": workspace.network.model_dump(mode="json", exclude_defaults=True),
                     "tokens": [workspace.token, workspace.traffic_token],
                 }
+                if workspace.rollback and workspace.generation:
+                    fields["rollback"] = workspace.rollback.model_dump()
+                if workspace.generation:  # in case the agent died before it said so; a repeat is ignored
+                    self._feed.emit(workspace.id, PAUSE, {"generation": workspace.generation - 1})
                 kind, at = (RESUME, None) if workspace.generation else (CREATE, workspace.started_at)
                 if not self._feed.emit(workspace.id, kind, fields, at):
                     return
@@ -214,6 +225,23 @@ class TraceCollector:
             traces.create_all(state.uploads)
             state.markers, state.uploads = [], {}
             self._save(state)
+            self._write_backup()
+
+    def _write_backup(self) -> None:
+        with suppress(OSError):  # a full volume must not hold up the traces
+            self._backup.parent.mkdir(mode=0o700, exist_ok=True)
+            self._backup.with_suffix(".new").write_text(self._saved)
+            self._backup.with_suffix(".new").replace(self._backup)
+
+    def _read_backup(self) -> _State:
+        """The chains as of the last upload. The feeds, and the clock that ordered them, went with the reboot."""
+        try:
+            state = _State.model_validate_json(self._backup.read_bytes())
+        except (OSError, ValidationError):
+            return _State()
+        for chain in state.chains.values():
+            chain.ending = chain.ending and chain.ending.model_copy(update={"order": 0})
+        return state.model_copy(update={"positions": {}, "early": []})
 
     def _save(self, state: _State) -> None:
         if (text := state.model_dump_json()) != self._saved:

@@ -6,12 +6,13 @@ import os
 from pathlib import Path
 
 from sandyard.builder.kernel import build_kernel
-from sandyard.guest.protocol import Setup
+from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.cells import Cell
 from sandyard.host.drivers.firecracker import microvm, snapshots
 from sandyard.host.drivers.firecracker.jail import Jail
 from sandyard.host.drivers.firecracker.probe import prove_kvm
+from sandyard.host.drivers.firecracker.seccomp import require_filter
 from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MANIFEST, Fingerprint, Manifest, Verifier
 from sandyard.host.drivers.lifecycle import BaseDriver, as_driver_errors
 from sandyard.spec.base import digest
@@ -38,11 +39,12 @@ class FirecrackerDriver(BaseDriver):
         for name in ("firecracker", "jailer"):
             if not os.access(self.machine.firecracker_dir / name, os.X_OK):
                 raise DriverError(f"{self.machine.firecracker_dir} has no program named {name}")
-        cell = self.cells.make(lambda cell: cell.slot.create())
-        try:
-            prove_kvm(self._jail(cell))
-        finally:
-            self.cells.remove(cell)
+        for check in (prove_kvm, require_filter):
+            cell = self.cells.make(lambda cell: cell.slot.create())
+            try:
+                check(self._jail(cell))
+            finally:
+                self.cells.remove(cell)
 
     def _build_guest_files(self, debian_mirror: str | None) -> list[Path]:
         kernel = build_kernel(self.machine.cache_dir, debian_mirror)
@@ -72,9 +74,9 @@ class FirecrackerDriver(BaseDriver):
         self._verifier.check(source, resources)
         try:
             microvm.restore(jail, resources, source, setup)
-        except DriverError:
+        except (AgentError, DriverError) as error:
             jail.restart()
-            raise
+            raise DriverError(str(error)) from error
         _keep_as_last_saved(jail.cell, source)
 
     def _freeze(self, cell: Cell) -> None:

@@ -39,6 +39,7 @@ class Jail:
         # The jailer names a folder after the program itself, not after a link to it.
         self._firecracker = (programs / "firecracker").resolve()
         self.root = cell.data_dir / self._firecracker.name / self._id / "root"
+        self._api_socket = cell.data_dir / "api"
 
     def start(self) -> None:
         """Return once the VMM answers. It waits, idle, to be told what to boot or to restore."""
@@ -54,7 +55,7 @@ class Jail:
         """A VMM that was asked to load a snapshot can do nothing else."""
         self.cell.cgroup.remove()
         self.cell.cgroup.create()
-        for file in (self.cell.agent_socket, self.cell.drive):
+        for file in (self.cell.agent_socket, self._api_socket, self.cell.drive):
             file.unlink(missing_ok=True)
         shutil.rmtree(self.root)
         self.start()
@@ -90,10 +91,13 @@ class Jail:
         self.give(copy)
 
     def expose_vsock(self) -> None:
-        """By a name outside the jail, which the VMM cannot point elsewhere."""
-        os.link(self.root / VSOCK, self.cell.agent_socket, follow_symlinks=False)
-        if not stat.S_ISSOCK(self.cell.agent_socket.lstat().st_mode):
-            raise DriverError("Firecracker's vsock is not a socket")
+        self._expose(VSOCK, self.cell.agent_socket)
+
+    def _expose(self, name: str, outside: Path) -> None:
+        """Give a socket a name outside the jail, which the VMM cannot point elsewhere."""
+        os.link(self.root / name, outside, follow_symlinks=False)
+        if not stat.S_ISSOCK(outside.lstat().st_mode):
+            raise DriverError(f"Firecracker's {name} is not a socket")
 
     def call(self, method: str, path: str, body: Mapping[str, Any], timeout: float = CALL_SECONDS) -> None:
         api = http.client.HTTPConnection("localhost")
@@ -111,6 +115,8 @@ class Jail:
 
     def _is_listening(self) -> bool:
         try:
+            if not self._api_socket.exists():  # no guest has run yet, so the jail can still be trusted
+                self._expose(_API_SOCKET, self._api_socket)
             self._connect(CALL_SECONDS).close()
         except (FileNotFoundError, ConnectionRefusedError):
             return False
@@ -120,7 +126,7 @@ class Jail:
         connection = socket.socket(socket.AF_UNIX)
         try:
             connection.settimeout(timeout)
-            with short_path(self.root / _API_SOCKET) as address:
+            with short_path(self._api_socket) as address:
                 connection.connect(address)
         except OSError:
             connection.close()

@@ -1,7 +1,9 @@
 """Booting a microVM, saving it and restoring it."""
 
+import logging
 import os
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,23 +12,28 @@ from sandyard.builder.kernel import INITRD, KERNEL
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers import disks
-from sandyard.host.drivers.base import ROOT_DRIVE, DriverError
+from sandyard.host.drivers.base import RESCUE_MOUNT, ROOT_DRIVE, DriverError
 from sandyard.host.drivers.firecracker.jail import MAX_THREADS, VSOCK, Jail
-from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MEMORY, SHARED_DRIVES, STATE
+from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MEMORY, SHARED_DRIVES, STATE, read_manifest
 from sandyard.host.network.slots import TAP, VM_MAC
 from sandyard.spec.image import Resources
-from sandyard.spec.units import MIB
+from sandyard.spec.units import GIB, MIB
+
+log = logging.getLogger(__name__)
 
 BOOT_SECONDS = 300
 RESTORE_SECONDS = 180
-FLUSH_SECONDS = 120
+FLUSH_SECONDS = 60
 SAVE_SECONDS = 1800
 
 # Beyond the guest's own: the VMM's device thread, and its memory with the host's cache of the drive.
 VMM_CPUS, VMM_MEMORY = 0.5, 256 * MIB
+# The host's page tables and KVM's maps grow with the guest. They take about 24 bytes for each page of 4,096.
+PAGE_TABLE_SHARE = 64
+# While memory is saved, its file's dirty pages are charged to the VMM until they are written back.
+SAVE_MEMORY = GIB
 
-# Bytes and operations a second, for each drive and for each direction of the network.
-DRIVE_RATE = 250 * MIB, 20_000
+# Bytes and operations a second, for each direction.
 NETWORK_RATE = 250 * MIB, 200_000
 
 _KERNEL_ARGUMENTS = (
@@ -37,18 +44,28 @@ _KERNEL_ARGUMENTS = (
 )
 _PING_SECONDS = 10
 _SET_UP_SECONDS = 45
-_SYNC = [f"{MOUNT_POINT}/bin/busybox", "sync", "-f", "/"]
+_BUSYBOX = f"{MOUNT_POINT}/bin/busybox"
+_SYNC = [_BUSYBOX, "sync", "-f", "/"]
+# The fourth drive. An error's file shows only if nothing is mounted over it.
+_MOUNT_RESCUED = f'"$0" mkdir -p {RESCUE_MOUNT} && "$0" mount /dev/vdd {RESCUE_MOUNT} 2>{RESCUE_MOUNT}/mount-error'
 _NEW_STATE, _NEW_MEMORY = "new-state", "new-memory"
 
 
 def boot(jail: Jail, resources: Resources, source: Path, guest_files: Path, setup: Setup) -> None:
     _equip(jail, resources, source, [guest_files / name for name in (KERNEL, INITRD, *SHARED_DRIVES)])
-    for path, body in _devices(resources).items():
+    drives = {ROOT_DRIVE: True, **dict.fromkeys(SHARED_DRIVES, False)}
+    if is_rescue := jail.cell.rescue_drive.exists():
+        jail.give(jail.cell.rescue_drive)
+        drives[jail.cell.rescue_drive.name] = True
+    for path, body in _devices(resources, drives).items():
         jail.call("PUT", path, body)
     jail.call("PUT", "/actions", {"action_type": "InstanceStart"})
     jail.expose_vsock()
     _wait_for_agent(jail, BOOT_SECONDS, f"the guest did not boot within {BOOT_SECONDS} s")
     _set_up(jail, setup, BOOT_SECONDS)
+    if is_rescue:
+        mount = [_BUSYBOX, "sh", "-c", _MOUNT_RESCUED, _BUSYBOX]
+        client.run(jail.cell.agent_socket, mount, user="root", cwd="/", timeout=BOOT_SECONDS)
 
 
 def restore(jail: Jail, resources: Resources, source: Path, setup: Setup) -> None:
@@ -70,9 +87,12 @@ def load(jail: Jail) -> None:
 
 
 def pause(jail: Jail) -> None:
-    flush = client.run(jail.cell.agent_socket, _SYNC, user="root", cwd="/", timeout=FLUSH_SECONDS)
-    if flush.exit_code:
-        raise DriverError(f"the guest did not flush its disk within {FLUSH_SECONDS} s")
+    """The guest is asked to flush its disk first, and cannot refuse the pause by failing to."""
+    try:
+        if client.run(jail.cell.agent_socket, _SYNC, user="root", cwd="/", timeout=FLUSH_SECONDS).exit_code:
+            log.warning("The guest in cell %s failed to flush its disk", jail.cell.index)
+    except AgentError as error:
+        log.warning("The guest in cell %s did not flush its disk: %s", jail.cell.index, error)
     jail.call("PATCH", "/vm", {"state": "Paused"})
 
 
@@ -86,13 +106,23 @@ def save(jail: Jail, last_saved: Path, into: Path) -> None:
     if not os.path.lexists(jail.root / _NEW_MEMORY) and (last_saved / MEMORY).exists():
         jail.give_copy(last_saved / MEMORY, _NEW_MEMORY)
     request = {"snapshot_type": "Diff", "snapshot_path": _NEW_STATE, "mem_file_path": _NEW_MEMORY}
-    jail.call("PUT", "/snapshot/create", request, SAVE_SECONDS)
+    guest_memory = read_manifest(last_saved).resources["memory"]
+    jail.cell.cgroup.limit_memory(memory_limit(guest_memory) + SAVE_MEMORY)
+    try:
+        jail.call("PUT", "/snapshot/create", request, SAVE_SECONDS)
+    finally:
+        jail.cell.cgroup.limit_memory(memory_limit(guest_memory))
     for name, target in {_NEW_STATE: STATE, _NEW_MEMORY: MEMORY, **{name: name for name in SHARED_DRIVES}}.items():
         disks.reflink(jail.root / name, into / target)
 
 
+def memory_limit(guest_memory: int) -> int:
+    """For the VMM with its guest, in bytes."""
+    return guest_memory + guest_memory // PAGE_TABLE_SHARE + VMM_MEMORY
+
+
 def _equip(jail: Jail, resources: Resources, source: Path, shared: list[Path]) -> None:
-    jail.cell.cgroup.limit(cpus=resources.cpus + VMM_CPUS, memory=resources.memory + VMM_MEMORY, pids=MAX_THREADS)
+    jail.cell.cgroup.limit(cpus=resources.cpus + VMM_CPUS, memory=memory_limit(resources.memory), pids=MAX_THREADS)
     jail.cell.take_drive(source, resources.disk)
     jail.give(jail.cell.drive)
     for file in shared:
@@ -131,17 +161,19 @@ def _check(jail: Jail, deadline: float, too_late: str) -> None:
         raise DriverError(jail.cell.console.explain(too_late))
 
 
-def _devices(resources: Resources) -> dict[str, dict[str, Any]]:
+def _devices(resources: Resources, is_writable: Mapping[str, bool]) -> dict[str, dict[str, Any]]:
     """By API path. The initrd finds the drives by their order."""
     drives = {
         f"/drives/{Path(name).stem}": {
             "drive_id": Path(name).stem,
             "path_on_host": name,
             "is_root_device": False,
-            "is_read_only": name != ROOT_DRIVE,
-            "rate_limiter": _rate_limiter(*DRIVE_RATE),
+            "is_read_only": not is_writable[name],
+            # With the default, a guest's flush does nothing, and a crash of the host would leave its disk corrupt.
+            "cache_type": "Writeback" if is_writable[name] else "Unsafe",
+            "rate_limiter": _rate_limiter(*disks.IO_LIMIT),
         }
-        for name in (ROOT_DRIVE, *SHARED_DRIVES)
+        for name in is_writable
     }
     return {
         "/machine-config": {

@@ -1,0 +1,41 @@
+"""The packs that earlier attempts to upload a snapshot got into S3, so that the next attempt need not send them."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from sandyard.store.snapshot_format import MAX_UPLOAD_SECONDS, Chunk
+
+# The collector deletes a pack that no manifest names after twice the longest upload. This leaves time for one more.
+MAX_AGE_SECONDS = MAX_UPLOAD_SECONDS / 2
+
+
+class SentPack(BaseModel):
+    model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex")
+
+    name: str
+    size: int
+    sent_at: float
+    chunks: list[Chunk]
+
+
+class SentPacks:
+    """A file with a line for each. A line that is lost or cut short only means that its pack is sent again."""
+
+    def __init__(self, file: Path) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+
+    def add(self, pack: SentPack) -> None:
+        with self._lock, suppress(OSError), self._file.open("a") as lines:
+            lines.write(pack.model_dump_json() + "\n")
+
+    def recent(self) -> Iterator[SentPack]:
+        for line in self._file.read_bytes().splitlines() if self._file.exists() else []:
+            with suppress(ValidationError):
+                if time.time() - (pack := SentPack.model_validate_json(line)).sent_at < MAX_AGE_SECONDS:
+                    yield pack

@@ -1,0 +1,43 @@
+"""Finds the hosts that EC2 plans to reboot, stop or retire, so that the fleet replaces them first."""
+
+from typing import TYPE_CHECKING
+
+from aws_lambda_powertools import Logger
+from botocore.exceptions import BotoCoreError, ClientError
+
+from sandyard.store.connect import Store
+
+if TYPE_CHECKING:
+    from types_boto3_ec2 import EC2Client
+
+log = Logger(service="tick")
+
+_EVENT_CODES = ["instance-reboot", "system-reboot", "system-maintenance", "instance-retirement", "instance-stop"]
+# EC2 lists an event for up to a week after it is over, with one of these before its description.
+_OVER = ("[Completed]", "[Canceled]")
+
+
+def note_scheduled_events(store: Store, ec2: "EC2Client") -> None:
+    try:
+        events = _scheduled_events(ec2)
+    except (BotoCoreError, ClientError) as error:  # events are announced days ahead, so the next tick will do
+        log.warning("cannot read EC2's scheduled events", why=str(error))
+        return
+    for host in store.hosts.all() if events else []:
+        if host.id in events and not host.scheduled_event:
+            log.info("EC2 has scheduled an event for a host", host=host.id, code=events[host.id])
+            store.hosts.set_scheduled_event(host.id, events[host.id])
+
+
+def _scheduled_events(ec2: "EC2Client") -> dict[str, str]:
+    """An event's code, by instance id. Asking by id would fail whole if one instance were gone."""
+    pages = ec2.get_paginator("describe_instance_status").paginate(
+        Filters=[{"Name": "event.code", "Values": _EVENT_CODES}], PaginationConfig={"PageSize": 1000}
+    )
+    return {
+        status["InstanceId"]: event["Code"]
+        for page in pages
+        for status in page["InstanceStatuses"]
+        for event in status.get("Events", [])
+        if not event.get("Description", "").startswith(_OVER)
+    }
