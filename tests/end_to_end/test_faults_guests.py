@@ -15,7 +15,7 @@ import pytest
 from sandyard.egress.limits import Limits
 from sandyard.gateway.server import MAX_REQUESTS
 from sandyard.host.drivers.container import MAX_PROCESSES
-from sandyard.spec.units import MIB
+from sandyard.spec.units import KIB, MIB
 from sandyard.store.hosts import HEARTBEAT_SECONDS
 from tests.support.demo_api import CALL, echoing_api
 from tests.support.deployment import output, wait_until_it_says
@@ -140,8 +140,10 @@ def test_fault_11_a_hundred_and_fifty_streams_and_a_stalled_reader(two_hosts):
         while host.record.heartbeat_at < began + HEARTBEAT_SECONDS:
             assert [each.record.state(time.time()) for each in two_hosts.hosts] == ["ready", "ready"]
             time.sleep(0.5)
-        assert 0 < eventually(lambda: (so_far := written()) == written() and so_far) < 64 * MIB
+        eventually(lambda: written() > 256 * MIB, interval=0.5)  # it goes on without them
         assert max(each.memory("gateway") - was for each, was in zip(two_hosts.hosts, before, strict=True)) < 48 * MIB
+        assert int(output(box, "awk '/RssAnon/ {print $2}' /proc/$PPID/status")) * KIB < 48 * MIB
+        flood.kill()
     assert {stream.result().stdout[-10:] for stream in streams} == {"tick\nlast\n"}
 
 

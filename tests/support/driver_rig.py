@@ -74,7 +74,7 @@ class Rig:
 
     def signal(self, workspace_id, number):
         """To every process that the host has for it."""
-        for pid in self.processes(workspace_id):
+        for pid in [*self.processes(workspace_id)] * 2:  # twice, as init wakes an agent that is stopped before it
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 

@@ -195,7 +195,7 @@ def test_a_guest_with_a_damaged_etc_and_a_full_disk_starts_again_with_an_identit
     before = rig.output(workspace, f"echo saved >work; {identity}").splitlines()
     damage = """
     ln -sf /gone/machine-id /etc/machine-id; rm -rf /etc/{hosts,hostname,group,profile.d} /run/sandyard
-    mkfifo /etc/hosts; mkdir /etc/hostname; touch /etc/profile.d; echo nonsense >/etc/passwd
+    mkfifo /etc/hosts; mkdir /etc/{hostname,group}; touch /etc/profile.d; head -c 1M /dev/zero >/etc/passwd
     fallocate -l 2G /fill; cat /dev/zero >/rest; sync; cat /dev/zero >>/rest; true
     """
     rig.output(workspace, damage, user="root")

@@ -43,6 +43,10 @@ _MOUNTS = [
     ("/sys/fs/cgroup", "cgroup", "nosuid,noexec,nodev"),
 ]
 
+# runc reads /etc/passwd and /etc/group, and fails or hangs on damaged ones. So /etc is hidden until runc has finished.
+_ETC_COVER = ("/etc", "tmpfs", "ro,size=4k")
+_UNCOVER_ETC = [f"{MOUNT_POINT}/bin/busybox", "sh", "-ec", '"$0" umount /etc; exec "$@"', f"{MOUNT_POINT}/bin/busybox"]
+
 
 class ContainerDriver(BaseDriver):
     fingerprint = None
@@ -68,12 +72,12 @@ class ContainerDriver(BaseDriver):
 
     def _launch(self, cell: Cell, resources: Resources, source: Path, setup: Setup, memory: bool) -> bool:
         cell.cgroup.limit(cpus=resources.cpus, memory=resources.memory, pids=MAX_PROCESSES)
-        (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, resources, self._agent_mount)))
         cell.take_drive(source, resources.disk)
         mounts.mount_shifted(cell.drive, cell.mount_point, cell.slot.namespace("user"))
         if cell.rescue_drive.exists():
             cell.rescue_mount.mkdir()
             mounts.mount_shifted(cell.rescue_drive, cell.rescue_mount, cell.slot.namespace("user"))
+        (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, resources, self._agent_mount)))
         _run_container(cell)
         try:
             client.set_up(cell.agent_socket, setup, START_SECONDS)
@@ -119,6 +123,8 @@ def _run_container(cell: Cell) -> None:
 def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any]:
     # No process can be killed to free what is in it, so it gets half of the memory, as on a machine of its own.
     shm = f"nosuid,nodev,mode=1777,size={resources.memory // 2},nr_inodes={resources.memory // _MEMORY_PER_SHM_FILE}"
+    has_etc = not (etc := cell.mount_point / "etc").is_symlink() and etc.is_dir()
+    cover, uncover = ([_ETC_COVER], _UNCOVER_ETC) if has_etc else ([], [])
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     ids = [{"containerID": 0, "hostID": _first_uid(cell), "size": USER_IDS}]
     rescue = {"destination": RESCUE_MOUNT, "type": "bind", "source": str(cell.rescue_mount), "options": ["bind"]}
@@ -126,7 +132,7 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
         "ociVersion": "1.0.2",
         "root": {"path": str(cell.mount_point)},
         "process": {
-            "args": [*AGENT_COMMAND, "--listen-fd", "3"],
+            "args": [*uncover, *AGENT_COMMAND, "--listen-fd", "3"],
             "cwd": "/",
             "user": {"uid": 0, "gid": 0},
             "capabilities": dict.fromkeys(["bounding", "permitted", "effective"], capabilities),
@@ -136,7 +142,7 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
         "mounts": [
             *(
                 {"destination": path, "type": kind, "source": kind, "options": options.split(",")}
-                for path, kind, options in [*_MOUNTS, ("/dev/shm", "tmpfs", shm)]
+                for path, kind, options in [*_MOUNTS, ("/dev/shm", "tmpfs", shm), *cover]
             ),
             {"destination": str(MOUNT_POINT), "type": "bind", "source": str(agent), "options": ["bind", "ro"]},
             *([rescue] if cell.rescue_drive.exists() else []),
