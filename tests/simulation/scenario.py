@@ -149,7 +149,7 @@ def _shrunk(is_sharded):
         yield
 
 
-def _add_history(world):
+def add_history(world):
     """Versions to serve, and older ones to collect."""
     for image in world.settings.images:
         for age in (3000, 2000, 1000):
@@ -167,7 +167,7 @@ def run(world, seed, settle=True):
     slow_site = all_sites()[seed // SEEDS_A_SITE % len(all_sites())]
     with world.running(), _shrunk(is_sharded=chance.random() < 0.5):
         with world.frozen():
-            _add_history(world)
+            add_history(world)
         invariants, faults = Invariants(world), Faults(world)
         users = Users(world, invariants.durability)
         world.functions.tick(WOKEN)

@@ -19,6 +19,8 @@ FAULTS = [
     "partition",
     "outage",
     "power cut",
+    "host reboot",
+    "workspace crash",
     "extra ticks",
     "roll",
 ]
@@ -31,7 +33,7 @@ def simulate(*arguments):
 
 
 @pytest.mark.slow
-def test_the_thirteen_invariants_hold():
+def test_the_invariants_hold():
     status, output = simulate(*QUICK_SEEDS)
     assert status == 0, output
     assert [fault for fault in FAULTS if f"'{fault}'" not in output] == []

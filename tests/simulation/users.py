@@ -72,6 +72,7 @@ class Users:
             (1, partial(call, "PUT", f"{path}/network", {"allow_internet_access": chance.random() < 0.5})),
             (1, partial(call, "PUT", f"{path}/paused-retention", {"pausedRetentionSeconds": chance.randrange(30)})),
             (1, partial(self._world.functions.tick, {"resume": workspace_id})),
+            (0.5, partial(self._resume_in_a_crowd, team, path)),
             (0.5, partial(self._fork, team, path)),
             (1, partial(self._snapshot, team, path)),
         ]
@@ -82,6 +83,16 @@ class Users:
         was_running = self._world.dynamo.peek(f"workspace#{workspace_id}")["state"] in ("running", "pausing")
         if self._call(team, "POST", f"/sandboxes/{workspace_id}/pause").status == 204 and was_running:
             self._durability.check_pause(workspace_id, saved_before)
+
+    def _resume_in_a_crowd(self, team, path):
+        """Creates that need its seat arrive just after the time-out of a resume, which may still be under way."""
+        clock = self._world.clock
+        self._call(team, "POST", f"{path}/pause")
+        clock.sleep(self._chance.uniform(0, 10))
+        clock.spawn(partial(self._call, team, "POST", f"{path}/connect", {"timeout": 2}), Process("operator"))
+        clock.sleep(3)
+        for _ in range(5):
+            self._create(team, self._new_request(), None)
 
     def _fork(self, team, path):
         reply = self._call(team, "POST", f"{path}/fork", {"count": 2, "timeout": 10})

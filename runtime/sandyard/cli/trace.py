@@ -119,9 +119,9 @@ def judge(verdict: "Verdict", record: "Workspace | None") -> tuple[bool, str]:
     from sandyard.store.trace_events import PAUSE
 
     counted, last_hash = f"{verdict.events} events", f"Last hash: {verdict.last_hash}"
-    why = " Its host was lost." if record and record.end_reason == "lost" else ""
+    why = " Its host was lost." if record and (record.end_reason == "lost" or record.rollback) else ""
     if verdict.problem:
-        return False, f"FAILED: {verdict.problem}"
+        return False, f"FAILED: {verdict.problem}" + (f".{why}" if why and "truncated" in verdict.problem else "")
     if verdict.is_complete:
         return True, f"Verified: {counted}, complete. {last_hash}"
     if record and verdict.generation < record.generation:

@@ -22,7 +22,8 @@ from sandyard.store.workspaces import Workspace, new_workspace, new_workspace_id
 log = logging.getLogger(__name__)
 
 # Somebody is waiting for a start, a capture or an upload, and nobody for a refill, so they share no queue.
-_THREADS = {"start": 8, "capture": 8, "refill": 8, "upload": 8, "chore": 4, "upkeep": 1}
+# Reboots have their own, since a guest decides when they come and how long they take.
+_THREADS = {"start": 8, "reboot": 8, "capture": 8, "refill": 8, "upload": 8, "chore": 4, "upkeep": 1}
 REFILLS_PER_VERSION = 2
 # A drain pauses this many at a time, so that their checkpoints fit the volume and the others run on meanwhile.
 DRAIN_BATCH = 4
@@ -149,7 +150,7 @@ class Reconciler:
             case Step.PAUSE_TO_DRAIN:
                 self._run(record.id, "chore", self._checkpointing.pause_to_drain, record)
             case Step.REBOOT if self._readiness.health == "ready":
-                self._run(record.id, "start", self._actions.reboot, record, stop_reasons[record.id])
+                self._run(record.id, "reboot", self._actions.reboot, record, stop_reasons[record.id])
             case Step.RETIRE:
                 self._run(record.id, "chore", self._actions.retire, record)
             case Step.REPORT_MISSING:

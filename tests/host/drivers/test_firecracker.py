@@ -156,26 +156,25 @@ def test_the_host_follows_no_link_that_a_vmm_leaves_in_its_jail(rig):
 
 @only(REAL)
 def test_memory_on_both_sides_of_the_gap_below_4_gib_survives_successive_snapshots(rig):
-    """On x86, memory past 3 GiB is a second region. The kernel uses that first, so it is small, and the files spill."""
+    """On x86, memory past 3 GiB is a second region. The guest fills that first, so it is smaller than the file."""
     large = IMAGE.model_copy(update={"resources": Resources(cpus=1, memory=3 * GIB + 256 * MIB, disk=GIB)})
-    disk = rig.capture(rig.start(), memory=False)
-    workspace, markers = rig.start(disk, restored=False, image=large), []
+    workspace = rig.start(rig.capture(rig.start(), memory=False), restored=False, image=large)
+    rig.output(workspace, "fallocate -l 400M /dev/shm/file")
     for number in range(3):
-        markers.append(f"{number}-{uuid.uuid4().hex}")
-        size = "400M" if number == 0 else "24M"
-        rig.output(workspace, f"yes {markers[-1]} | head -c {size} >/dev/shm/{number}")
-        expected = rig.output(workspace, "cksum /dev/shm/?")
+        marker = uuid.uuid4().hex
+        write = f"yes {marker} | dd of=/dev/shm/file bs=1M seek=$at count=1 iflag=fullblock conv=notrunc status=none"
+        expected = rig.output(workspace, f"for at in $(seq {number} 20 399); do {write}; done; cksum /dev/shm/file")
         snapshot = rig.capture(workspace)
         if number:  # the second snapshot is a diff from the same machine, and the third from a restored one
             rig.driver.stop(workspace)
             workspace = rig.start(snapshot, image=large)
-            assert rig.output(workspace, "cksum /dev/shm/?") == expected
+            assert rig.output(workspace, "cksum /dev/shm/file") == expected
 
-    with (rig.host.path(snapshot) / "memory").open("rb") as file, mmap(file.fileno(), 0, prot=PROT_READ) as memory:
-        spans, page = unshared(Path(file.name), None), f"{markers[0]}\n".encode() * 100
-        below = [(start, min(end, 3 * GIB)) for start, end in spans if start < 3 * GIB]
-        assert any(memory.find(page, *span) >= 0 for span in below)
-        assert memory.find(page, 3 * GIB) >= 0
+        path, page = rig.host.path(snapshot) / "memory", f"{marker}\n".encode() * 100
+        below = [(start, min(end, 3 * GIB)) for start, end in unshared(path, None) if start < 3 * GIB]
+        with path.open("rb") as file, mmap(file.fileno(), 0, prot=PROT_READ) as memory:
+            assert any(memory.find(page, *span) >= 0 for span in below), "nothing was written below the gap"
+            assert memory.find(page, 3 * GIB) >= 0, "nothing was written above the gap"
 
 
 @only(REAL)

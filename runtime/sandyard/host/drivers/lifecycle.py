@@ -254,8 +254,10 @@ class BaseDriver(ABC):
         """A workspace that cannot be thawed is dead or hung, and so the watchdog's."""
         if not cell.frozen.exists():
             try:
-                cell.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
-                self._thaw(cell)
+                try:
+                    cell.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
+                finally:
+                    self._thaw(cell)
             except (DriverError, OSError):
                 log.exception("Cannot thaw the workspace in cell %s", cell.index)
         cell.capturing.unlink()
