@@ -1,7 +1,6 @@
 """Pause, resume and fork against what a workspace has changed, and against the size of its image."""
 
 import statistics
-import time
 from typing import Any
 
 from e2b import Sandbox
@@ -34,10 +33,6 @@ def run() -> dict[str, dict[str, float]]:
 def _one_round(stack: Any, image: str, changed_mib: int) -> dict[str, float]:
     with Sandbox.create(image) as box:
 
-        def wait_until_saved() -> None:
-            while not stack.store.workspaces.get(box.sandbox_id).is_released:
-                time.sleep(0.05)
-
         def fork_and_run() -> None:
             [fork] = box.fork()
             if isinstance(fork, Exception):
@@ -46,7 +41,7 @@ def _one_round(stack: Any, image: str, changed_mib: int) -> dict[str, float]:
                 fork.commands.run("true")
 
         box.commands.run(f"head -c {changed_mib}M /dev/urandom > noise")
-        figures = {"pause_s": seconds_for(box.pause), "upload_s": seconds_for(wait_until_saved)}
+        figures = {"pause_s": seconds_for(box.pause)}
         checkpoint = stack.store.workspaces.get(box.sandbox_id).source
         figures["stored_mib"] = Snapshots(stack.store).size(snapshot_of(checkpoint)) / MIB
         figures["resume_s"] = seconds_for(lambda: box.connect().commands.run("true"))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sandyard.store.trace_events import COMMAND, DROPPED, RESTORED, Event
+from sandyard.store.trace_events import COMMAND, DROPPED, RESTART, RESTORED, Event
 from sandyard.store.trace_masking import MASK
 
 EXIT = "command_exit"
@@ -91,6 +91,8 @@ def caveats(events: Sequence[Event], given: Mapping[str, str]) -> list[str]:
         notes.append(f"{dropped} events were dropped from the trace, so steps may be missing")
     if any(event.kind == RESTORED and event.fields["memory_lost"] for event in events[2:]):
         notes.append("the run lost its processes at a resume; here they go on")
+    if any(event.kind == RESTART for event in events):
+        notes.append("the run's machine stopped by itself, and lost its processes")
     if any(event.kind == "file_write" and event.fields.get("error") == "interrupted" for event in events):
         notes.append("an upload broke off in the run; the part that it may have written is not repeated")
     return notes
