@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sandyard.spec.errors import ConfigError, Mistake
+from sandyard.spec.ignore_files import OWN_IGNORE_FILE, IgnoreRules
 from sandyard.spec.units import MIB
 
 IMAGE_FILE = "image.yaml"
@@ -24,11 +25,11 @@ class Entry:
 
 
 def folder_entries(folder: Path) -> list[Entry]:
-    """In one order, parents first. Stops at once at a limit, or at a link that leads out."""
+    """Those that no ignore file names, in one order, parents first. Stops at once at a limit, or at a link out."""
     entries, size = [], 0
     root = folder.resolve()
     try:
-        for entry in _walk(root, root):
+        for entry in _walk(root, root, IgnoreRules.above(root)):
             entries.append(entry)
             size += 0 if entry.link or entry.path.is_dir() else entry.path.stat().st_size
             if len(entries) > MAX_ENTRIES:
@@ -37,15 +38,26 @@ def folder_entries(folder: Path) -> list[Entry]:
                 raise _refusal(folder, f"holds more than the limit of {MAX_BYTES // MIB} MiB; move seeds to seeds_from")
     except OSError as error:
         raise _refusal(error.filename or folder, f"cannot be read: {error.strerror}") from None
+    packed = {root, root / IMAGE_FILE, *(entry.path for entry in entries)}
+    for entry in entries:
+        if entry.link and (target := entry.path.resolve()) not in packed:
+            raise _refusal(
+                entry.path, f"is a link to something that {how_to_pack(target.relative_to(root).as_posix())}"
+            )
     return entries
 
 
-def _walk(root: Path, folder: Path) -> Iterator[Entry]:
+def how_to_pack(name: str) -> str:
+    return f"an ignore file leaves out; to pack it, add the line !{name} to {OWN_IGNORE_FILE} beside {IMAGE_FILE}"
+
+
+def _walk(root: Path, folder: Path, rules: IgnoreRules) -> Iterator[Entry]:
     if len(folder.relative_to(root).parts) > MAX_DEPTH:
         raise _refusal(folder, f"is nested deeper than the limit of {MAX_DEPTH} folders")
+    rules = rules.with_those_in(folder)
     for path in sorted(folder.iterdir()):
         name = path.relative_to(root).as_posix()
-        if path.name in _LITTER or name == IMAGE_FILE:
+        if path.name in _LITTER or name == IMAGE_FILE or rules.ignores(path):
             continue
         if path.is_symlink():
             target = Path(os.path.realpath(path))
@@ -54,7 +66,7 @@ def _walk(root: Path, folder: Path) -> Iterator[Entry]:
             yield Entry(name, path, os.path.relpath(target, folder))
         elif path.is_dir():
             yield Entry(name, path)
-            yield from _walk(root, path)
+            yield from _walk(root, path, rules)
         elif path.is_file():
             yield Entry(name, path)
         else:

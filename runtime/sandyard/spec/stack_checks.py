@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from sandyard.spec.errors import ConfigError, Mistake, choices, shown
 from sandyard.spec.mirrors import MIRRORS_GROUP, is_placeholder, rule_for
-from sandyard.spec.source_folder import folder_entries
+from sandyard.spec.source_folder import folder_entries, how_to_pack
 from sandyard.spec.stack_account_checks import ACCOUNT_CHECKS
 from sandyard.spec.stack_loading import Stack, check, key
 
@@ -16,11 +16,15 @@ def _folders_hold_their_seeds(stack: Stack) -> Iterator[Mistake]:
         config = stack.config.images[name]
         folder = stack.root / config.folder
         try:
-            folder_entries(folder)
+            packed = {entry.path for entry in folder_entries(folder)}
         except ConfigError as error:
+            packed = None
             yield from error.mistakes
         for seed in image.seed_files:
-            if not config.seeds_from and not os.path.isfile(folder / seed):
+            is_there = os.path.isfile(folder / seed)
+            if is_there and packed is not None and (folder / seed).resolve() not in packed and not config.seeds_from:
+                yield Mistake(key("images", name), f"its seed {shown(seed)} is a file that {how_to_pack(seed)}")
+            if not config.seeds_from and not is_there:
                 yield Mistake(
                     key("images", name), f"its seed {shown(seed)} is not in {folder}; add it, or set seeds_from"
                 )
