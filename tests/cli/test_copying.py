@@ -1,11 +1,16 @@
 import io
 import os
+import stat
 import tarfile
+from contextlib import nullcontext
 
+import e2b
 import pytest
+from typer.testing import CliRunner
 
-from sandyard.cli import copying, unpacking
+from sandyard.cli import copying, sdk, unpacking
 from sandyard.cli.errors import CliError
+from sandyard.cli.main import app
 from tests.support.gateways import running_gateways
 from tests.support.platform import make_settings
 
@@ -56,7 +61,22 @@ def test_a_folder_that_is_not_copied_whole_says_so(box, tmp_path):
         copying.upload(box, f"{tmp_path}/to/.", f"{tmp_path}/from", None)
 
 
-def test_nothing_in_an_archive_leads_out_of_the_folder(tmp_path, capsys):
+@pytest.mark.slow
+def test_cp_fails_if_it_skipped_something_and_copies_the_rest(box, tmp_path, monkeypatch):
+    monkeypatch.setattr(sdk, "using_sdk", nullcontext)
+    monkeypatch.setattr(e2b.Sandbox, "connect", lambda *_, **__: box)
+    (source := tmp_path / "from").mkdir()
+    (source / "file").touch()
+    (source / "out").symlink_to("/etc/hostname")
+    os.mknod(source / "sock", stat.S_IFSOCK | 0o600)
+    down = CliRunner().invoke(app, ["cp", f"id:{source}", f"{tmp_path}/down"])
+    up = CliRunner().invoke(app, ["cp", str(source), f"id:{tmp_path}/up"])
+    assert (down.exit_code, "skipped out:" in down.stderr, "sock" in down.stderr) == (1, True, True)
+    assert (up.exit_code, "skipped sock:" in up.stderr) == (1, True)
+    assert (set(described(tmp_path / "down")), set(described(tmp_path / "up"))) == ({"file"}, {"file", "out"})
+
+
+def test_nothing_in_an_archive_leads_out_of_the_folder(tmp_path):
     (folder := tmp_path / "folder").mkdir()
     (outside := tmp_path / "outside").mkdir()
     (folder / "old").symlink_to(outside)
@@ -70,8 +90,8 @@ def test_nothing_in_an_archive_leads_out_of_the_folder(tmp_path, capsys):
             special = {"hard": tarfile.LNKTYPE, "device": tarfile.CHRTYPE}
             member.type = tarfile.SYMTYPE if name in links else special.get(name, tarfile.REGTYPE)
             archive.addfile(member, io.BytesIO())
-    unpacking.unpack(io.BytesIO(stream.getvalue()), folder)
+    skipped = unpacking.unpack(io.BytesIO(stream.getvalue()), folder)
     assert list(outside.iterdir()) == []
     assert set(described(folder)) == {"old", "here", "replaced", "ok", "ok/sibling", "ok/\x1b[2J"}
     assert (folder / "replaced").lstat().st_mode & ~0o777 == 0o100000
-    assert capsys.readouterr().err.count("skipped") == 10
+    assert len(skipped) == 10

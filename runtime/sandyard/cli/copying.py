@@ -23,7 +23,8 @@ _CHUNK = 256 * 1024
 _COMPLAINT_BYTES = 2000
 
 
-def upload(box: Sandbox, source: str, destination: str, user: str | None) -> None:
+def upload(box: Sandbox, source: str, destination: str, user: str | None) -> list[str]:
+    """Gives a line for each entry that it skipped."""
     mode = os.stat(source).st_mode
     into_folder = False
     with suppress(FileNotFoundException):
@@ -32,47 +33,56 @@ def upload(box: Sandbox, source: str, destination: str, user: str | None) -> Non
         destination = posixpath.join(destination, _name(source))
     if stat.S_ISDIR(mode):
         box.files.make_dir(destination, user)
-        _upload_folder(box, Path(source), destination, user)
-        return
+        return _upload_folder(box, Path(source), destination, user)
     with open(source, "rb") as file:
         path = box.files.write(destination, iter(lambda: file.read(_CHUNK), b""), user).path
     if mode & stat.S_IXUSR:
         box.commands.run(f"chmod +x {shlex.quote(path)}", user=user)
+    return []
 
 
-def download(box: Sandbox, source: str, destination: str, user: str | None) -> None:
-    """Where it lands depends only on what the caller wrote, and never on a name that the workspace gives."""
+def download(box: Sandbox, source: str, destination: str, user: str | None) -> list[str]:
+    """Gives a line for each entry that it skipped. Where it lands never depends on a name that the workspace gives."""
     info, target = box.files.get_info(source, user), Path(destination)
     if target.is_dir() or (destination.endswith("/") and not _is_folder(info)):
         target /= _name(source)
     if not _is_folder(info):
         with box.files.read(source, format="stream", user=user) as chunks:
             unpacking.save(chunks, target, info.mode)
-        return
+        return []
     tar = _Tar(RemoteCommand(box, ["tar", "--create", "--hard-dereference", "--file=-", "."], cwd=source, user=user))
     try:
-        unpacking.unpack(cast(IO[bytes], tar), target)
+        skipped = unpacking.unpack(cast(IO[bytes], tar), target)
     except tarfile.TarError as error:
         raise CliError(printable(f"the workspace sent no whole archive: {tar.complaint or error}")) from None
     tar.finish()
+    # tar only warns of a socket, and exits with 0.
+    return skipped + [line.removeprefix("tar: ") for line in tar.complaint.splitlines() if line.endswith(" ignored")]
 
 
-def _upload_folder(box: Sandbox, source: Path, destination: str, user: str | None) -> None:
+def _upload_folder(box: Sandbox, source: Path, destination: str, user: str | None) -> list[str]:
     argv = ["tar", "--extract", "--no-same-owner", "--file=-"]
     command = RemoteCommand(box, argv, cwd=destination, user=user, stdin=True)
-    tar = _Tar(command)
+    tar, refusal = _Tar(command), None
     with ThreadPoolExecutor(1) as reader:
         finished = reader.submit(tar.finish)
         try:
             with tarfile.open(fileobj=cast(IO[bytes], tar), mode="w|", bufsize=_CHUNK) as archive:
                 for child in sorted(source.iterdir()):
                     archive.add(child, child.name)
-        except SandboxException:  # it has stopped reading, and will say why
-            pass
+        except SandboxException as error:  # if tar has stopped reading, its own reason is the better one
+            refusal = error
         finally:
             with suppress(SandboxException):
                 box.commands.close_stdin(command.pid)
         finished.result()
+    if refusal:
+        raise CliError(printable(f"not all was copied: {refusal}"))
+    return [
+        f"{path.relative_to(source)}: it is a socket"
+        for path in source.rglob("*")
+        if stat.S_ISSOCK(path.lstat().st_mode)
+    ]
 
 
 class _Tar(io.RawIOBase):

@@ -1,6 +1,7 @@
 """`sandyard cp`."""
 
 import re
+import sys
 from typing import Annotated
 
 import typer
@@ -18,7 +19,10 @@ def cp(
     user: UserOption = None,
     stack: SdkStackOption = None,
 ) -> None:
-    """Copy a file or a folder into or out of a workspace. End a folder's name in /. to copy only its content."""
+    """Copy a file or a folder into or out of a workspace. End a folder's name in /. to copy only its content.
+
+    Exits 1 if it skipped anything.
+    """
     from e2b import Sandbox
 
     from sandyard.cli import copying
@@ -31,8 +35,13 @@ def cp(
     with using_sdk(stack), kept_alive(box := Sandbox.connect(remote[1].lower(), timeout=LEASE_SECONDS)):
         try:
             if from_there:
-                copying.download(box, remote[2] or ".", destination, user)
+                skipped = copying.download(box, remote[2] or ".", destination, user)
             else:
-                copying.upload(box, source, remote[2] or ".", user)
+                skipped = copying.upload(box, source, remote[2] or ".", user)
         except OSError as error:
             raise CliError(printable(f"{error.filename or source}: {error.strerror or error}")) from None
+    for line in skipped:
+        print(printable(f"skipped {line}"), file=sys.stderr)
+    if skipped:
+        print(f"Not all was copied: {len(skipped)} skipped.", file=sys.stderr)
+        raise typer.Exit(1)

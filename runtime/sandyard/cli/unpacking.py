@@ -2,15 +2,12 @@
 
 import os
 import secrets
-import sys
 import tarfile
 from collections.abc import Iterable
 from functools import partial
 from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import IO
-
-from sandyard.cli.tables import printable
 
 _CHUNK = 256 * 1024
 
@@ -31,13 +28,15 @@ def save(chunks: Iterable[bytes], target: Path, mode: int) -> None:
         draft.unlink(missing_ok=True)
 
 
-def unpack(stream: IO[bytes], folder: Path) -> None:
+def unpack(stream: IO[bytes], folder: Path) -> list[str]:
+    """Gives a line for each entry that it skipped."""
+    skipped = []
     folder.mkdir(parents=True, exist_ok=True)
     with tarfile.open(fileobj=stream, mode="r|", bufsize=_CHUNK) as archive:
         for member in archive:
             name = PurePosixPath(member.name)
             if objection := _objection(member, name, folder):
-                print(printable(f"skipped {name}: {objection}"), file=sys.stderr)
+                skipped.append(f"{name}: {objection}")
             elif member.isdir():
                 (folder / name).mkdir(parents=True, exist_ok=True)
             elif member.issym():
@@ -46,6 +45,7 @@ def unpack(stream: IO[bytes], folder: Path) -> None:
                 (folder / name).symlink_to(member.linkname)
             elif content := archive.extractfile(member):
                 save(iter(partial(content.read, _CHUNK), b""), folder / name, member.mode)
+    return skipped
 
 
 def _objection(member: tarfile.TarInfo, name: PurePosixPath, folder: Path) -> str | None:
