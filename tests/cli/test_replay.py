@@ -14,6 +14,7 @@ from sandyard.cli import replay, sdk, trace
 from sandyard.cli.errors import CliError
 from sandyard.spec.egress_narrowing import Narrowing
 from sandyard.spec.trace import MAX_KEPT_FILE
+from sandyard.store.trace_masking import Masker
 from tests.support.gateways import running_gateways
 from tests.support.platform import make_settings
 from tests.support.traces import TracedHost
@@ -25,12 +26,14 @@ SECRET = "from-create-123"
 
 @pytest.fixture
 def lab(tmp_path, store, monkeypatch):
-    with running_gateways(tmp_path, make_settings()) as gateways:
+    with running_gateways(tmp_path, make_settings(plain_env=["MODE"])) as gateways:
         host, disk = TracedHost(gateways.owner, store), tmp_path / "disk"
         disk.mkdir()
-        record = host.begin(gateways.add(env={"KEY": SECRET}, network=Narrowing(allow_internet_access=False)))
+        record = host.begin(gateways.add(env={"KEY": SECRET}, network=Narrowing(allow_out=["example.com"])))
         store.workspaces.add(record)
-        lab = SimpleNamespace(box=gateways.sandbox(record), disk=disk, outside=tmp_path / "outside")
+        lab = SimpleNamespace(
+            box=gateways.sandbox(record), disk=disk, outside=tmp_path / "outside", host=host, record=record
+        )
 
         def create(image, envs, **options):
             shutil.rmtree(disk)
@@ -125,13 +128,40 @@ def test_what_cannot_be_repeated_is_named_and_not_run(lab):
     lab.sh(f"touch {SECRET}")
     lab.sh("touch needs", envs={"TOKEN": "from-a-command"})
     result = lab.replay()
-    assert (result.exit_code, list(lab.disk.iterdir())) == (0, [])
+    assert (result.exit_code, list(lab.disk.iterdir())) == (3, [])
     for words in (
         "did not keep its 262145 bytes",
         "content holds a masked",
         "it holds a masked",
         "--env TOKEN=",
-        "4 skipped",
+        "The replay is incomplete: 4 skipped",
     ):
         assert words in result.stdout
     assert "KEY was masked" in result.stderr
+
+
+def test_it_has_the_runs_network_only_if_asked(lab):
+    lab.sh("true")
+    lab.host.deny(lab.record, allowed=True)
+    assert "--network sends its requests again" in lab.replay().stderr
+    assert lab.created["allow_internet_access"] is False
+    assert lab.replay("--network").exit_code == 0
+    assert (lab.created["allow_internet_access"], lab.created["network"]["allow_out"]) == (True, ["example.com"])
+
+
+def test_a_trace_that_lacks_events_is_an_incomplete_replay(lab):
+    lab.sh("seq 30000; echo $MODE", envs={"MODE": "production"})
+    lab.host.gateway.emit(lab.record.id, "dropped", {"count": 2})
+    result = lab.replay("--json")
+    assert (result.exit_code, results(result), json.loads(result.stdout)["complete"]) == (3, ["same"], False)
+
+
+def test_a_trace_whose_masks_have_no_names_is_still_replayed(lab, monkeypatch):
+    with monkeypatch.context() as older:
+        older.setattr(Masker, "_mask_for", lambda *_: b"[masked]")
+        lab.sh("echo $OTHER > kept; seq 30000; echo $KEY", envs={"OTHER": "from-a-command"})
+        lab.sh("cat kept")
+        lab.sh(f"touch {SECRET}")
+        lab.host.round()
+    result = lab.replay("--json", "--env", "KEY=another-value", "--env", "OTHER=yet-another")
+    assert results(result) == ["same", "same", "skipped"]

@@ -71,6 +71,13 @@ def test_an_edited_reordered_truncated_or_damaged_trace_fails(host, store, recor
         assert (result.exit_code, words in result.stderr) == (1, True)
 
 
+def test_a_trace_that_lacks_events_does_not_pass(host, record):
+    host.gateway.emit(record.id, "dropped", {"count": 500})
+    host.end(record)
+    result = run(record.id, "--verify")
+    assert (result.exit_code, "incomplete: 500 events were dropped" in result.stderr) == (1, True)
+
+
 def test_a_trace_runs_on_through_generations_and_hosts(host, store, tmp_path, monkeypatch):
     other, records = TracedHost(make_machine(tmp_path, 2), store), {}
     record = host.claim(env={"KEY": "from-create-123"})
@@ -102,7 +109,7 @@ def test_a_trace_runs_on_through_generations_and_hosts(host, store, tmp_path, mo
     assert host.kinds(record) == ["create", "command", "pause", *["resume", "restored", "command", "pause"] * 2]
     assert host.events(record, "restored") == [{"source": "c1", "memory_lost": lost} for lost in (False, True)]
     first, second, elsewhere = (fields["argv"] for fields in host.events(record, "command"))
-    assert (first, second, elsewhere[0]) == (["[masked]"] * 2, ["[masked]"] * 2, "[masked]")
+    assert (first, second, elsewhere[0]) == (*[["[masked:KEY]", "[masked:A]"]] * 2, "[masked:KEY]")
 
     lines = host.lines(record)
     compact_traces(store, math.inf)

@@ -1,6 +1,7 @@
 """From the SDK, through the gateway and the collector, to what S3 holds."""
 
 import hashlib
+import threading
 
 import e2b
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from sandyard.gateway import command_stream, commands, files
 from sandyard.spec.trace import MAX_KEPT_FILE, MAX_KEPT_OUTPUT, TraceSettings
 from sandyard.store import trace_feed
+from sandyard.store.trace_masking import MaskedDigest
 from tests.support.gateways import SH, running_gateways
 from tests.support.platform import make_settings
 from tests.support.traces import TracedHost
@@ -24,7 +26,7 @@ def sha256(data):
 
 @pytest.fixture
 def traced(request, tmp_path, store):
-    settings = make_settings(traces=TraceSettings(command_output=getattr(request, "param", True)))
+    settings = make_settings(traces=TraceSettings(command_output=getattr(request, "param", True)), plain_env=["MODE"])
     with running_gateways(tmp_path, settings) as gateways:
         host = TracedHost(gateways.owner, store)
         record = host.begin(gateways.add(env={"KEY": SECRET}))
@@ -50,16 +52,19 @@ def test_each_call_is_recorded_once_and_holds_no_secret(traced, tmp_path):
     host.round()
 
     first, second = host.events(record, "file_write")
-    assert (first["path"], first["content"]) == (f"{tmp_path}/[masked]", "key=[masked]")
+    assert (first["path"], first["content"]) == (f"{tmp_path}/[masked:KEY]", "key=[masked:KEY]")
     assert (second["content_sha256"], "content" in second) == (sha256(bytes(MAX_KEPT_FILE + 1)), False)
     found, missing = host.events(record, "file_read")
     assert (found["content_sha256"], "No such file" in missing["error"]) == (sha256(b"key=[masked]"), True)
     assert host.events(record, "stdin")[0]["content"] == "\n"
     started, ended = host.events(record, "command"), host.events(record, "command_exit")
     assert [each["command"] for each in started] == [each["command"] for each in ended]
-    assert (started[0]["env"], started[0]["timeout"], ended[0]["exit_code"]) == ({"B": "[masked]"}, 60, 0)
-    assert (ended[0]["stdout"], ended[0]["stdout_sha256"]) == ("[masked] [masked]\n", sha256(b"[masked] [masked]\n"))
-    assert (ended[1]["stdout"].lstrip("\0"), ended[1]["stdout_truncated"]) == ("[masked]", True)
+    assert (started[0]["env"], started[0]["timeout"], ended[0]["exit_code"]) == ({"B": "[masked:B]"}, 60, 0)
+    assert (ended[0]["stdout"], ended[0]["stdout_sha256"]) == (
+        "[masked:KEY] [masked:B]\n",
+        sha256(b"[masked] [masked]\n"),
+    )
+    assert (ended[1]["stdout"].lstrip("\0"), ended[1]["stdout_truncated"]) == ("[masked:B]", True)
     stored = b"".join(host.lines(record)).decode()
     assert not any(secret in stored for secret in (SECRET, OTHER, record.token))
 
@@ -83,13 +88,59 @@ def test_terminals_and_changes_to_files_are_recorded(traced, tmp_path, monkeypat
         host.events(record, kind) for kind in ("file_write", "move", "command", "stdin", "command_exit")
     )
     assert (written["metadata"], written["content_bytes"], "content_sha256" in written) == (
-        {"key": "[masked]"},
+        {"key": "[masked:KEY]"},
         4,
         False,
     )
-    assert moved["destination"].endswith("/folder/[masked]")
+    assert moved["destination"].endswith("/folder/[masked:KEY]")
     assert (started["terminal"], typed["command"]) == ([80, 2], started["command"])
-    assert "[masked]\r\n" in ended["stdout"]
+    assert "[masked:KEY]\r\n" in ended["stdout"]
+
+
+def test_a_plain_variable_is_not_masked(traced):
+    host, record, box = traced
+    box.commands.run("echo $MODE", envs={"MODE": "production"}, **SH)
+    host.round()
+    (started,), (ended,) = host.events(record, "command"), host.events(record, "command_exit")
+    assert (started["env"], ended["stdout"]) == ({"MODE": "production"}, "production\n")
+    assert ended["stdout_sha256"] == sha256(b"production\n")
+
+
+def test_long_output_is_masked_off_the_event_loop(traced, monkeypatch):
+    host, record, box = traced
+    threads, update = set(), MaskedDigest.update
+
+    def noting_the_thread(digest, chunk):
+        threads.update([threading.current_thread().name.partition("_")[0]] if chunk else [])
+        update(digest, chunk)
+
+    monkeypatch.setattr(MaskedDigest, "update", noting_the_thread)
+    box.commands.run("head -c 2000000 /dev/zero | tr '\\0' a; echo", envs={"LONG": "a" * 60_000}, **SH)
+    host.round()
+    (ended,) = host.events(record, "command_exit")
+    assert (ended["stdout"], ended["stdout_sha256"], threads) == ("[masked:LONG]", sha256(b"[masked]\n"), {"digest"})
+
+
+def test_a_password_typed_at_a_prompt_is_not_kept(traced, tmp_path):
+    host, record, box = traced
+    terminal = box.pty.create(e2b.PtySize(rows=24, cols=80), envs={"HOME": str(tmp_path)})
+    shown = (chunk for _, _, chunk in terminal if chunk)
+
+    def wait_for(words):
+        seen = b""
+        while words not in seen:
+            seen += next(shown)
+
+    box.pty.send_stdin(terminal.pid, b"PS1=$((6*7))\n")
+    wait_for(b"42")
+    box.pty.stream_input(terminal.pid, list("read -s -p $((7*8)) x\r"))
+    wait_for(b"56")
+    box.pty.stream_input(terminal.pid, list("hunter\r"))
+    terminal.kill()
+    host.round()
+    typed = host.events(record, "stdin")
+    assert [fields.get("content") for fields in typed[1:]] == ["read -s -p $((7*8)) x\r", *[None] * 7]
+    assert not any("content_sha256" in fields for fields in typed)
 
 
 @pytest.mark.parametrize("traced", [False], indirect=True)

@@ -6,9 +6,10 @@ from botocore.exceptions import EndpointConnectionError
 
 from sandyard.host.traces import chain as trace_chain
 from sandyard.host.traces import collector as trace_collector
+from sandyard.host.traces import secret_values
 from sandyard.spec.host import GATEWAY
 from sandyard.spec.trace import SEGMENTS_PREFIX
-from sandyard.store import trace_feed, trace_segments
+from sandyard.store import trace_feed, trace_secrets, trace_segments
 from sandyard.store.trace_denials import Denial
 from sandyard.store.traces import Traces
 from tests.support.gateways import make_machine
@@ -95,11 +96,59 @@ def test_secrets_are_masked_everywhere(host, store):
     host.deny(record, f"{SECRET}.example.com", path=f"/?key={LATER}")
     host.end(record)
 
-    assert host.events(record, "command_exit")[0]["stdout"] == "[masked], [masked], 1234567, [masked]"
-    kept = b"\xff[masked], [masked], 1234567, from-a-co"
-    assert host.events(record, "file_write") == [{"path": "/[masked]?", "content_base64": encoded(kept)}]
+    assert host.events(record, "command_exit")[0]["stdout"] == "[masked:B], [masked:traffic-token], 1234567, [masked:B]"
+    kept = b"\xff[masked:B], [masked:traffic-token], 1234567, from-a-co"
+    assert host.events(record, "file_write") == [{"path": "/[masked:B]?", "content_base64": encoded(kept)}]
     stored = b"".join(host.lines(record)).decode() + repr(Traces(store).recent_denials(600))
     assert not any(secret in stored for secret in (SECRET, LATER, record.token, record.traffic_token))
+
+
+@pytest.mark.parametrize("is_collected", [True, False])
+def test_a_commands_variables_stay_masked_in_a_fork_of_a_fork_on_another_host(host, store, tmp_path, is_collected):
+    other, parent = TracedHost(make_machine(tmp_path, 2), store), host.begin()
+    host.gateway.emit(parent.id, "command", {"env": {"B": LATER}})
+    if is_collected:
+        host.round()
+    host.collector.save_secrets(parent, "snap-1")
+    other.collector.save_secrets(other.begin(source="snap-1"), "snap-2")
+    fork = other.begin(source="snap-2")
+    other.gateway.emit(fork.id, "command_exit", {"stdout_base64": encoded(f"{LATER} {parent.token}".encode())})
+    other.round()
+    assert other.events(fork, "command_exit") == [{"stdout": "[masked:B] [masked:access-token]"}]
+
+
+def test_no_content_is_kept_after_a_checkpoint_that_could_not_hold_every_value(host, monkeypatch):
+    monkeypatch.setattr(trace_secrets, "MAX_VALUES", 2)
+    host.collector.save_secrets(host.begin(env={"KEY": SECRET}), "snap-1")
+    fork = host.begin(source="snap-1")
+    host.gateway.emit(fork.id, "command_exit", {"exit_code": 0, "stdout_base64": encoded(b"anything")})
+    host.round()
+    assert list(host.events(fork, "command_exit")[0]) == ["exit_code", "stdout_withheld"]
+
+
+def test_a_secret_file_leaves_only_its_digest_and_what_it_set_is_masked(host):
+    record = host.begin()
+    for path, content in {"/app/.env": f"export DSN='{LATER}'\nDEBUG=1\n", "/app/a.yml": f"token: {SECRET}"}.items():
+        written = {"path": path, "content_sha256": "ab", "content_base64": encoded(content.encode())}
+        host.gateway.emit(record.id, "file_write", written)
+    host.gateway.emit(record.id, "command_exit", {"stdout_base64": encoded(f"{LATER} {SECRET}".encode())})
+    host.round()
+    assert host.events(record, "file_write") == [
+        {"path": "/app/.env", "content_sha256": "ab", "content_withheld": "it is named like a secret"},
+        {"path": "/app/a.yml", "content_sha256": "ab", "content_withheld": "it is shaped like a secret"},
+    ]
+    assert host.events(record, "command_exit") == [{"stdout": "[masked:DSN] [masked:secret]"}]
+
+
+def test_keys_typed_one_by_one_are_joined_and_masked(host):
+    record = host.begin(env={"KEY": SECRET})
+    for number, key in enumerate(f"echo {SECRET}\rexi"):
+        host.gateway.emit(record.id, "stdin", {"command": "c", "typed": True, "content_base64": encoded(key.encode())})
+        if number == 10:
+            host.round()
+            host.restart()
+    host.end(record)
+    assert [fields["content"] for fields in host.events(record, "stdin")] == ["echo [masked:KEY]\r", "exi"]
 
 
 @pytest.mark.parametrize("step", ["before the upload", "after the upload", "before the save"])
@@ -178,7 +227,7 @@ def test_past_the_content_limit_only_digests_are_kept(host, monkeypatch):
     ]
 
 
-@pytest.mark.parametrize("limit", [(trace_chain, "MAX_SECRETS", 2), (trace_collector, "MAX_EARLY_BYTES", 0)])
+@pytest.mark.parametrize("limit", [(secret_values, "MAX_SECRETS", 2), (trace_collector, "MAX_EARLY_BYTES", 0)])
 def test_what_could_not_be_masked_is_not_stored(host, monkeypatch, limit):
     monkeypatch.setattr(*limit)
     record = host.claim()
@@ -192,9 +241,9 @@ def test_what_could_not_be_masked_is_not_stored(host, monkeypatch, limit):
 
 
 def test_create_is_masked_even_with_too_many_values(host, monkeypatch):
-    monkeypatch.setattr(trace_chain, "MAX_SECRETS", 1)
+    monkeypatch.setattr(secret_values, "MAX_SECRETS", 1)
     host.end(record := host.begin(env={"A": SECRET, "B": LATER}))
-    assert host.events(record, "create")[0]["env"] == {"A": "[masked]", "B": "[masked]"}
+    assert host.events(record, "create")[0]["env"] == {"A": "[masked:A]", "B": "[masked:B]"}
 
 
 def test_a_reader_fetches_only_its_own_parts(host, store, monkeypatch):

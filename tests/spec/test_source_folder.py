@@ -43,7 +43,7 @@ def test_a_link_to_an_ignored_file_is_refused(tmp_path):
 
 
 def test_an_ignored_seed_is_refused_with_the_line_that_packs_it(tmp_path):
-    image = "seed: [{service: db, from: db.dump, run: cat}]\nservices: {db: {run: sleep 9}}"
+    image = "seed: [{from: db.dump, run: cat}]"
     write(tmp_path, {"Pulumi.yaml": "", ".gitignore": "*.dump", "app/db.dump": "", "app/image.yaml": image})
     values = {"aws:region": "us-east-1", "sandyard:ingress": INGRESS, "sandyard:mirrors": MIRRORS}
     values["sandyard:images"] = {"app": {"path": "app"}}

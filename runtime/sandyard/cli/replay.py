@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from sandyard.store.trace_events import Event
 
 _SUMMARY_WIDTH = 100
+_DIFFERS, _INCOMPLETE = 1, 3  # exit codes
 
 
 def replay(
@@ -28,15 +29,18 @@ def replay(
         int | None, typer.Option(min=0, metavar="N", help="Stop after step N, and leave the workspace running.")
     ] = None,
     env: EnvOption = None,
+    network: Annotated[
+        bool, typer.Option("--network", help="Give it the run's network. Pushes and paid calls then happen again.")
+    ] = False,
     as_json: JsonOption = False,
     stack: StackOption = None,
 ) -> None:
-    """Repeat a run in a new workspace. Exits 1 if a step's exit code or output differs."""
+    """Repeat a run in a new workspace, with no network. Exits 1 if a step differs, and 3 if not all was repeated."""
     from sandyard.cli import replay_plan, sdk
     from sandyard.cli.replay_run import Replay
 
     workspace_id, given, deployed = checked_id(workspace_id), parse_variables(env), open_stack(stack)
-    events, notes = _read(deployed.store, workspace_id)
+    events, notes, is_whole = _read(deployed.store, workspace_id)
     created, steps = events[0].fields, replay_plan.find_steps(events)
     if until is not None and until > len(steps):
         raise CliError(f"--until {until}: the trace has {len(steps)} steps")
@@ -45,11 +49,14 @@ def replay(
     timeline = list(takewhile(lambda moment: moment[0].number <= last, replay_plan.timeline(events, steps)))
     variables = replay_plan.workspace_variables(created["env"], steps, given)
     notes += replay_plan.caveats(events, given)
+    if not network and any(event.kind == "egress" and event.fields.get("allowed") for event in events):
+        notes.append("the run used the network, and this replay has none: --network sends its requests again")
     for note in notes:
         print(f"note: {printable(note)}", file=sys.stderr)
 
     sdk.point_sdk_at(deployed, created["team"])
-    options = {"envs": variables, "metadata": {"replay_of": workspace_id}, **_network_options(created["network"])}
+    options = {"envs": variables, "metadata": {"replay_of": workspace_id}}
+    options |= _network_options(created["network"]) if network else {"allow_internet_access": False}
     outcomes = []
     with (
         sdk.sdk_errors_explained(),
@@ -64,13 +71,15 @@ def replay(
                 break
     first = next((outcome for outcome in outcomes if outcome["result"] == "differs"), None)
     report = {"workspace": box.sandbox_id, "kept": until is not None, "origin": origin, "notes": notes}
-    report |= {"first_difference": first, "steps": sorted(outcomes, key=lambda outcome: outcome["step"])}
-    print(json.dumps(report, indent=2) if as_json else _verdict(outcomes, first))
-    raise typer.Exit(1 if first else 0)
+    is_complete = is_whole and not _left_out(outcomes)
+    report |= {"complete": is_complete, "first_difference": first}
+    report["steps"] = sorted(outcomes, key=lambda outcome: outcome["step"])
+    print(json.dumps(report, indent=2) if as_json else _verdict(outcomes, first, is_complete))
+    raise typer.Exit(_DIFFERS if first else 0 if is_complete else _INCOMPLETE)
 
 
-def _read(store: "Store", workspace_id: str) -> tuple[list["Event"], list[str]]:
-    """A trace that stops early is repeated as far as it goes. One that was tampered with is not."""
+def _read(store: "Store", workspace_id: str) -> tuple[list["Event"], list[str], bool]:
+    """The events, notes on what the trace lacks, and whether it is whole. One that was altered is refused."""
     from sandyard.store import trace_events
     from sandyard.store.traces import DamagedTraceError
 
@@ -88,7 +97,9 @@ def _read(store: "Store", workspace_id: str) -> tuple[list["Event"], list[str]]:
     notes = [] if is_sound else [summary.removeprefix("FAILED: ")]
     if is_sound and verdict.last_kind not in trace_events.CLOSING:
         notes.append("the workspace is still running, and its last few seconds are not in the trace yet")
-    return [event for line in lines if (event := trace_events.parse(line))], notes
+    if verdict.dropped:
+        notes.append(f"{verdict.dropped} events were dropped from the trace, so steps may be missing")
+    return [event for line in lines if (event := trace_events.parse(line))], notes, is_sound and not verdict.dropped
 
 
 def _origin(store: "Store", created: dict[str, Any]) -> str:
@@ -118,6 +129,14 @@ def _print_step(outcome: dict[str, Any]) -> None:
     print("\n".join(map(printable, lines)), flush=True)
 
 
-def _verdict(outcomes: list[dict[str, Any]], first: dict[str, Any] | None) -> str:
+def _left_out(outcomes: list[dict[str, Any]]) -> bool:
+    """Whether a step was skipped, or none could be compared. A server that was left running is no reason."""
+    results = {each["result"] for each in outcomes}
+    return "skipped" in results or results == {"unchecked"}
+
+
+def _verdict(outcomes: list[dict[str, Any]], first: dict[str, Any] | None, is_complete: bool) -> str:
+    if first:
+        return f"Step {first['step']} is the first that differs."
     counts = ", ".join(f"{count} {result}" for result, count in Counter(each["result"] for each in outcomes).items())
-    return f"Step {first['step']} is the first that differs." if first else f"No step differs: {counts or 'none ran'}."
+    return f"{'No step differs' if is_complete else 'The replay is incomplete'}: {counts or 'none ran'}."

@@ -2,7 +2,7 @@
 
 import difflib
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -14,17 +14,17 @@ from sandyard.cli.replay_plan import content
 from sandyard.cli.sdk import SDK_ERRORS
 from sandyard.spec.trace import MAX_KEPT_OUTPUT
 from sandyard.store.trace_events import Event
-from sandyard.store.trace_masking import MaskedDigest, Masker, secrets_among, with_common_forms
+from sandyard.store.trace_masking import ANY_MASK, UNNAMED_MASK, MaskedDigest, Masker, Secrets
 
 _DIFF_LINES = 20
 _DIFF_WIDTH = 200
 
 
 class _Output:
-    def __init__(self, secrets: set[str]) -> None:
+    def __init__(self, secrets: Secrets) -> None:
         self.size = 0
         self.head = b""
-        self.digest = MaskedDigest(Masker(secrets))
+        self.digest = MaskedDigest(secrets)
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
@@ -33,11 +33,11 @@ class _Output:
 
 
 class RepeatedCommand:
-    def __init__(self, command: RemoteCommand, values: Iterable[str | None], has_terminal: bool) -> None:
-        """`values` are those that the gateway masks before it takes a digest."""
+    def __init__(self, command: RemoteCommand, secrets: Secrets, has_terminal: bool) -> None:
+        """`secrets` are those that the gateway masks before it takes a digest."""
         self._command = command
         self._has_terminal = has_terminal
-        self._output = {name: _Output(secrets_among(values)) for name in ("stdout", "stderr", "pty")}
+        self._output = {name: _Output(secrets) for name in ("stdout", "stderr", "pty")}
         self._failure: Exception | None = None
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -60,8 +60,8 @@ class RepeatedCommand:
                     columns, rows = event.fields["terminal"]
                     command.box.pty.resize(command.pid, PtySize(rows=rows, cols=columns))
 
-    def difference(self, recorded: Mapping[str, Any], patience: float, values: Iterable[str]) -> str | None:
-        """Waits for its end. `values` are all that the trace would mask by now."""
+    def difference(self, recorded: Mapping[str, Any], patience: float, secrets: Secrets) -> str | None:
+        """Waits for its end. `secrets` are all that the trace would mask by now."""
         self._reader.join(patience)
         if self._failure:
             raise self._failure
@@ -73,9 +73,19 @@ class RepeatedCommand:
         # How far a command got before it was killed, and where a terminal echoes, is a matter of timing.
         if recorded["signal"] or self._has_terminal:
             return None
-        masker = Masker(with_common_forms(secrets_among(values)))
+        masker = Masker(secrets)
         differences = (_output_difference(name, self._output[name], recorded, masker) for name in ("stdout", "stderr"))
         return next(filter(None, differences), None)
+
+    def unchecked_output(self, recorded: Mapping[str, Any]) -> str | None:
+        """What could not be compared, because the trace has neither the whole of it nor its digest."""
+        if recorded["signal"] or self._has_terminal:
+            return None
+        for name in ("stdout", "stderr"):
+            is_whole = not recorded[f"{name}_bytes"] or (name in recorded and not recorded.get(f"{name}_truncated"))
+            if not is_whole and f"{name}_sha256" not in recorded:
+                return f"it ended as it did, but the trace has too little of its {name} to compare"
+        return None
 
     def _read(self) -> None:
         try:
@@ -99,7 +109,7 @@ def _output_difference(name: str, output: _Output, recorded: Mapping[str, Any], 
     then = then or ""
     is_cut = output.size > len(output.head)
     now = masker.mask(output.head, cut_short=is_cut).decode(errors="replace")
-    if now == then:
+    if ANY_MASK.sub(UNNAMED_MASK, now) == ANY_MASK.sub(UNNAMED_MASK, then):  # an older trace's masks have no names
         # The digest covers what the text leaves out, but it masks fewer values.
         is_exact = not (is_cut or recorded.get(f"{name}_truncated") or "\ufffd" in now)
         return None if is_exact or not digest else f"its {name} differs in bytes that the trace did not keep"

@@ -7,13 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sandyard.store.trace_events import COMMAND, DROPPED, RESTART, RESTORED, Event
-from sandyard.store.trace_masking import MASK
+from sandyard.store.trace_events import COMMAND, RESTART, RESTORED, Event
+from sandyard.store.trace_masking import ANY_MASK
 
 EXIT = "command_exit"
 _FILE_CHANGES = ("file_write", "make_dir", "move", "remove")
 _INPUTS = ("stdin", "stdin_close", "signal", "resize")
-_MASK = MASK.decode()
 
 
 @dataclass(eq=False)
@@ -41,10 +40,13 @@ class Step:
         for event in (self.start, *self.inputs):
             if event.kind in ("file_write", "stdin"):
                 if (data := content(event)) is None:
-                    return f"the trace did not keep its {event.fields.get('content_bytes')} bytes of content"
-                if MASK in data:
-                    return "its content holds a masked value"
-        return "it holds a masked value" if _MASK in json.dumps(fields) else None
+                    why = f": {event.fields['content_withheld']}" if "content_withheld" in event.fields else ""
+                    return f"the trace did not keep its {event.fields.get('content_bytes')} bytes of content{why}"
+                if mask := ANY_MASK.search(data.decode(errors="replace")):
+                    return f"its content holds a masked value, {mask[0]}"
+        fields.pop("plain_env", None)
+        mask = ANY_MASK.search(json.dumps(fields))
+        return f"it holds a masked value, {mask[0]}" if mask else None
 
 
 def find_steps(events: Sequence[Event]) -> list[Step]:
@@ -87,12 +89,12 @@ def caveats(events: Sequence[Event], given: Mapping[str, str]) -> list[str]:
         f"{name} was masked, and is left unset: give --env {name}=..."
         for name in masked_variables(events[0].fields["env"], given)
     ]
-    if dropped := sum(event.fields["count"] for event in events if event.kind == DROPPED):
-        notes.append(f"{dropped} events were dropped from the trace, so steps may be missing")
     if any(event.kind == RESTORED and event.fields["memory_lost"] for event in events[2:]):
         notes.append("the run lost its processes at a resume; here they go on")
     if any(event.kind == RESTART for event in events):
-        notes.append("the run's machine stopped by itself, and lost its processes")
+        notes.append("the run's machine stopped and was booted again; here its processes go on")
+    if any("rollback" in event.fields for event in events):
+        notes.append("the run lost its host and went back to a checkpoint; here the steps that it lost are kept")
     if any(event.kind == "file_write" and event.fields.get("error") == "interrupted" for event in events):
         notes.append("an upload broke off in the run; the part that it may have written is not repeated")
     return notes
@@ -107,7 +109,7 @@ def workspace_variables(created: Mapping[str, str], steps: Sequence[Step], given
 
 
 def masked_variables(recorded: Mapping[str, str], given: Mapping[str, str]) -> list[str]:
-    return [name for name, value in recorded.items() if _MASK in value and name not in given]
+    return [name for name, value in recorded.items() if ANY_MASK.search(value) and name not in given]
 
 
 def content(event: Event) -> bytes | None:

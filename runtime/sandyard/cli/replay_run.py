@@ -10,6 +10,7 @@ from sandyard.cli.remote_command import RemoteCommand
 from sandyard.cli.replay_command import RepeatedCommand
 from sandyard.cli.replay_plan import Step, content
 from sandyard.store.trace_events import COMMAND, Event
+from sandyard.store.trace_masking import Secrets, secrets_in, tokens_as_secrets
 
 # A pause in the run may have been for a server in the background to come up.
 LONGEST_PAUSE_SECONDS = 5
@@ -26,9 +27,11 @@ class Replay:
     def __init__(self, box: Sandbox, env: Mapping[str, str], given: Mapping[str, str]) -> None:
         self._box = box
         self._given = given
-        self._values = [box.connection_config.sandbox_headers["X-Access-Token"], box.traffic_access_token or ""]
-        self._values += env.values()
-        self._all_values = set(self._values)
+        self._env = env
+        self._tokens = tokens_as_secrets(
+            box.connection_config.sandbox_headers["X-Access-Token"], box.traffic_access_token
+        )
+        self._all_secrets: Secrets = {}
         self._commands: dict[Step, RepeatedCommand] = {}
 
     def outcomes(self, timeline: Sequence[tuple[Step, Event]]) -> Iterator[Outcome]:
@@ -43,8 +46,12 @@ class Replay:
                     yield outcome
             elif step in self._commands and event is step.exit:
                 patience = 3 * max(event.time - step.start.time, 0) + EXTRA_PATIENCE_SECONDS
-                difference = self._commands.pop(step).difference(event.fields, patience, self._all_values)
-                yield Outcome(step, "differs" if difference else "same", difference)
+                command = self._commands.pop(step)
+                if difference := command.difference(event.fields, patience, self._all_secrets):
+                    yield Outcome(step, "differs", difference)
+                else:
+                    unchecked = command.unchecked_output(event.fields)
+                    yield Outcome(step, "unchecked" if unchecked else "same", unchecked)
             elif step in self._commands:
                 self._commands[step].give(event)
         for step in self._commands:
@@ -69,8 +76,10 @@ class Replay:
         env = {name: self._given.get(name, value) for name, value in fields["env"].items()}
         options = {name: fields[name] for name in ("user", "cwd", "stdin", "terminal", "timeout")}
         command = RemoteCommand(self._box, fields["argv"], env=env, **options)
-        self._all_values.update(env.values())
-        self._commands[step] = RepeatedCommand(command, [*self._values, *env.values()], bool(fields["terminal"]))
+        plain = fields.get("plain_env", ())
+        secrets = self._tokens | secrets_in(self._env, plain) | secrets_in(env, plain)
+        self._all_secrets |= secrets
+        self._commands[step] = RepeatedCommand(command, secrets, bool(fields["terminal"]))
 
     def _change_file(self, event: Event) -> None:
         files, path, user = self._box.files, event.fields["path"], event.fields["user"]

@@ -29,7 +29,7 @@ def trace(
     workspace_id: Annotated[str, typer.Argument(metavar="ID", help="The workspace's id.")],
     stack: StackOption = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print each event as a line of JSON.")] = False,
-    verify: Annotated[bool, typer.Option("--verify", help="Exit 1 if it was edited, reordered or truncated.")] = False,
+    verify: Annotated[bool, typer.Option("--verify", help="Exit 1 if it was altered, or lacks events.")] = False,
 ) -> None:
     """Print what a workspace was asked to do, and what it tried to reach."""
     from sandyard.store import trace_events
@@ -47,7 +47,14 @@ def trace(
         raise CliError(f"there is no trace of workspace {workspace_id}")
 
     _print_events(lines, as_json)
-    is_sound, summary = judge(trace_events.verify(workspace_id, lines), record)
+    verdict = trace_events.verify(workspace_id, lines)
+    is_sound, summary = judge(verdict, record)
+    if is_sound and verdict.dropped:
+        is_sound = False
+        summary = (
+            f"FAILED: the trace is incomplete: {verdict.dropped} events were dropped. "
+            f"The {verdict.events} that it holds are unaltered. Last hash: {verdict.last_hash}"
+        )
     if verify or not is_sound:
         print(summary, file=sys.stderr if as_json or not is_sound else sys.stdout)
     if verify and not is_sound:

@@ -11,6 +11,7 @@ from sandyard.gateway.tracing import Fields
 from sandyard.gateway.visit import Visit
 from sandyard.guest import protocol
 from sandyard.spec.trace import MAX_KEPT_FILE
+from sandyard.store.trace_events import STDIN
 
 
 async def send_signal(visit: Visit) -> web.Response:
@@ -53,10 +54,22 @@ async def close_stdin(visit: Visit) -> web.Response:
 
 
 async def _feed(visit: Visit, pid: int, given: messages.ProcessInput) -> None:
+    """Keys typed into a terminal are kept only if it shows them. They get no digest, which would give them away."""
     data = given.stdin or given.pty
     content = visit.trace.content(MAX_KEPT_FILE)
     content.add(data)
-    await _tell(visit, protocol.Input(pid, data), "stdin", visit.trace.describe("content", content))
+    await content.finish()
+    with visit.trace.operation(STDIN, {"pid": pid, "content_bytes": len(data)}) as event:
+        answer = await visit.agent.ask(protocol.Input(pid, data), None)  # a command reads when it likes
+        event["command"] = _command_id(answer)
+        is_typed = bool(given.pty) or "echo" in answer
+        if is_typed and answer.get("echo") is not True:
+            event["content_withheld"] = "the terminal may have been asking for a password"
+        else:
+            event |= visit.trace.describe("content", content)
+        if is_typed:
+            event.pop("content_sha256", None)
+            event["typed"] = True
 
 
 async def _tell(
@@ -64,5 +77,8 @@ async def _tell(
 ) -> None:
     patience = None if isinstance(request, protocol.Input) else ANSWER_SECONDS  # a command reads when it likes
     with visit.trace.operation(kind, {"pid": request.pid, **fields}) as event:
-        answer = await visit.agent.ask(request, patience)
-        event["command"] = str(answer.get("id"))[:40]
+        event["command"] = _command_id(await visit.agent.ask(request, patience))
+
+
+def _command_id(answer: protocol.Message) -> str:
+    return str(answer.get("id"))[:40]

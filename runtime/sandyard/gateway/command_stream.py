@@ -66,10 +66,11 @@ class TracedCommand(Command):
         self._id = command_id
         self._output = output
         self._muted = False
+        self._exit: Exit | None = None
 
     async def next(self) -> Output | Exit:
         try:
-            event = await super().next()
+            event = await self._next_with_digests()
         except AgentError as error:
             self._record({"error": describe_error(error)}, finished=False)
             raise
@@ -81,6 +82,18 @@ class TracedCommand(Command):
         else:
             self._output[event.stream].add(event.data)
         return event
+
+    async def _next_with_digests(self) -> Output | Exit:
+        """A keepalive may cancel this at any await, so no event is held in a local variable across one."""
+        if self._exit is None:
+            for content in self._output.values():
+                await content.drain()
+            if not isinstance(event := await super().next(), Exit):
+                return event
+            self._exit = event
+        for content in self._output.values():
+            await content.finish()
+        return self._exit
 
     async def follow_unwatched(self) -> None:
         """The trace wants the end of a command whose client has gone, but not at the price of endless output."""

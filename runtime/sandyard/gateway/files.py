@@ -41,7 +41,9 @@ async def read(visit: Visit) -> web.StreamResponse:
                 while (frame := await call.receive())[0] == protocol.DATA:
                     content.add(frame[1])
                     await response.write(frame[1])
+                    await content.drain()
                 protocol.parse_message(*frame)
+                await content.finish()
                 event |= visit.trace.describe("content", content)
             except AgentError as error:
                 event["error"] = str(error)
@@ -82,7 +84,9 @@ async def _write_one(visit: Visit, request: protocol.WriteFile, chunks: AsyncIte
             while chunk is not None and not call.has_answered():
                 content.add(chunk)
                 await call.send(protocol.frame(protocol.DATA, chunk))
+                await content.drain()
                 chunk = await anext(chunks, None)
+            await content.finish()
             await call.send(protocol.message_frame({}))
             await call.receive_message()
         event |= visit.trace.describe("content", content)

@@ -87,7 +87,8 @@ class Gateway:
             )
 
         async def serve(workspace: Workspace, agent: Agent) -> web.StreamResponse:
-            settings, trace = await self._directory.settings(), Recorder(self._feed, workspace)
+            settings = await self._directory.settings()
+            trace = Recorder(self._feed, workspace, settings.plain_env)
             return await route(Visit(request, arrived_at, workspace, settings, agent, trace))
 
         return await self._deliver(request, workspace, serve)

@@ -1,55 +1,116 @@
 """What the gateway tells the trace. The collector masks all text; digests are masked here, as the bytes go by."""
 
+import asyncio
 import base64
 import math
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from weakref import WeakValueDictionary
 
 from sandyard.gateway.errors import RefusalError
 from sandyard.guest.protocol import AgentError
+from sandyard.spec.units import KIB
 from sandyard.store.trace_events import COMMAND
 from sandyard.store.trace_feed import TraceFeed
-from sandyard.store.trace_masking import MaskedDigest, Masker, secrets_among
+from sandyard.store.trace_masking import MaskedDigest, secrets_in, tokens_as_secrets
 from sandyard.store.workspaces import Workspace
 
 Fields = dict[str, object]
 
+_BATCH_BYTES = 128 * KIB
+# A stream's size times the number of values to mask, up to which a digest takes less time than reaching a thread.
+_INLINE_WORK = 32 * KIB
+_MIN_WORK_PER_VALUE = KIB
+
+_digest_threads = ThreadPoolExecutor(4, "digest")
+# A workspace uses one of those threads at a time, however many streams it has.
+_digest_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
 
 class Content:
-    """A stream's size and digest, and its first `keep` bytes."""
+    """A stream's size and digest, and its first `keep` bytes. Await `drain` between chunks, and `finish` at the end."""
 
-    def __init__(self, masker: Masker, keep: int, digest_up_to: float) -> None:
+    def __init__(self, values: Collection[str], lock: asyncio.Lock, keep: int, digest_up_to: float) -> None:
         self.size = 0
         self.head = bytearray()
-        self.digest: MaskedDigest | None = MaskedDigest(masker)
-        self._digest_up_to = digest_up_to
+        self.sha256: str | None = None
+        self._values = values
+        self._lock = lock
         self._keep = keep
+        self._digest_up_to = digest_up_to
+        self._digest: MaskedDigest | None = None
+        self._waiting: list[bytes] = []
+        self._digested = 0
+        self._job: asyncio.Task[None] | None = None
+        self._is_finished = False
 
     def add(self, chunk: bytes) -> None:
         self.size += len(chunk)
         self.head += chunk[: self._keep - len(self.head)]
-        if self.size > self._digest_up_to:
-            self.digest = None
-        if self.digest:
-            self.digest.update(chunk)
+        if self._wants_digest:
+            self._waiting.append(chunk)
+
+    async def drain(self) -> None:
+        """Digest what has been added, once that is worth a thread's while. Safe to cancel and call again."""
+        await self._wait_for_job()
+        if self._wants_digest and self.size - self._digested >= _BATCH_BYTES:
+            self._job = asyncio.create_task(self._digest_in_thread(self._take_waiting(), is_last=False))
+            await self._wait_for_job()
+
+    async def finish(self) -> None:
+        """Set `sha256`, unless the stream is too long or too costly to mask. Safe to cancel and call again."""
+        await self._wait_for_job()
+        if self._wants_digest and not self._is_finished:
+            self._is_finished = True
+            if max(self.size, _MIN_WORK_PER_VALUE) * len(self._values) <= _INLINE_WORK:
+                self._update(self._take_waiting(), is_last=True)
+            else:
+                self._job = asyncio.create_task(self._digest_in_thread(self._take_waiting(), is_last=True))
+                await self._wait_for_job()
+
+    @property
+    def _wants_digest(self) -> bool:
+        return self.size <= self._digest_up_to and not (self._digest and self._digest.has_given_up)
+
+    def _take_waiting(self) -> bytes:
+        waiting, self._waiting, self._digested = self._waiting, [], self.size
+        return b"".join(waiting)
+
+    async def _wait_for_job(self) -> None:
+        if self._job:
+            await asyncio.shield(self._job)
+            self._job = None
+
+    async def _digest_in_thread(self, data: bytes, is_last: bool) -> None:
+        async with self._lock:
+            await asyncio.get_running_loop().run_in_executor(_digest_threads, self._update, data, is_last)
+
+    def _update(self, data: bytes, is_last: bool) -> None:
+        self._digest = self._digest or MaskedDigest(self._values if data else (), may_give_up=True)
+        self._digest.update(data)
+        if is_last:
+            self.sha256 = self._digest.finish()
 
 
 class Recorder:
-    def __init__(self, feed: TraceFeed, workspace: Workspace) -> None:
+    def __init__(self, feed: TraceFeed, workspace: Workspace, plain_env: Collection[str] = ()) -> None:
         self._feed = feed
         self._workspace = workspace
+        self._plain_env = plain_env
 
     def content(self, keep: int, env: Mapping[str, str] | None = None, digest_up_to: float = math.inf) -> Content:
         workspace = self._workspace
-        values = [workspace.token, workspace.traffic_token, *workspace.env.values(), *(env or {}).values()]
-        return Content(Masker(secrets_among(values)), keep, digest_up_to)
+        values = tokens_as_secrets(workspace.token, workspace.traffic_token)
+        values |= secrets_in(workspace.env, self._plain_env) | secrets_in(env or {}, self._plain_env)
+        return Content(values, _digest_locks.setdefault(workspace.id, asyncio.Lock()), keep, digest_up_to)
 
     def describe(self, name: str, content: Content, *, finished: bool = True, partial_ok: bool = False) -> Fields:
         """An unfinished stream has no digest: it may have stopped in the middle of a secret."""
         fields: Fields = {f"{name}_bytes": content.size}
-        if finished and content.digest:
-            fields[f"{name}_sha256"] = content.digest.finish()
+        if finished and content.sha256:
+            fields[f"{name}_sha256"] = content.sha256
         whole = finished and len(content.head) == content.size
         wanted = content.head and (whole or partial_ok)
         if wanted and self._feed.has_room_for_content(self._workspace.id, len(content.head)):
@@ -61,7 +122,8 @@ class Recorder:
     def command(self, fields: Fields) -> str:
         """Call it before the command starts. Were this event lost, nothing would mask the command's variables."""
         command_id = secrets.token_hex(4)
-        if not self._feed.emit(self._workspace.id, COMMAND, {"command": command_id, **fields}):
+        plain = {"plain_env": list(self._plain_env)} if self._plain_env else {}
+        if not self._feed.emit(self._workspace.id, COMMAND, {"command": command_id, **fields, **plain}):
             raise RefusalError("resource_exhausted", "the trace cannot keep up, and no command runs unrecorded")
         return command_id
 

@@ -92,8 +92,9 @@ class Agent:
                 channel.send_message({})
             case _:
                 process = self._processes.find(request.pid)
+                state = process.terminal_state() if isinstance(request, protocol.Input) else {}
                 process.obey(request)
-                channel.send_message({"id": process.label.get("id")})
+                channel.send_message({"id": process.label.get("id"), **state})
 
     def _answer_about_path(self, channel: Channel, request: protocol.PathRequest) -> None:
         match request:

@@ -42,6 +42,10 @@ class Process:
             os.set_blocking(self._terminal.fileno(), False)
         self._stdin_lock = threading.Lock()
 
+    def terminal_state(self) -> protocol.Message:
+        """For the trace, which keeps no input that the terminal hides."""
+        return {"echo": terminals.echoes(self._terminal)} if self._terminal else {}
+
     def obey(self, request: Signal | Input | Resize) -> None:
         match request:
             case Signal(number=signal.SIGKILL):

@@ -98,7 +98,7 @@ class Signal(NamedTuple):
 
 
 class Input(NamedTuple):
-    """Answered as `Signal` is, once the process has taken the data."""
+    """Answered as `Signal` is, once the process has taken the data. For a terminal, `echo` says if that showed."""
 
     pid: int
     data: bytes = b""

@@ -8,7 +8,10 @@ from collections.abc import Sequence
 from io import FileIO
 from typing import IO
 
+from sandyard.guest import procfs
+
 _IUTF8 = 0o40000  # so that erasing takes back a whole character
+_SHELLS = ("bash", "zsh", "fish")
 
 
 def open_terminal(size: Sequence[int], uid: int) -> tuple[FileIO, FileIO]:
@@ -24,6 +27,17 @@ def open_terminal(size: Sequence[int], uid: int) -> tuple[FileIO, FileIO]:
 
 def resize(terminal: IO[bytes], columns: int, rows: int) -> None:
     fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", rows, columns, 0, 0))
+
+
+def echoes(terminal: IO[bytes]) -> bool:
+    """Whether what is typed now will show. At its prompt a shell turns the terminal's echo off, and does its own."""
+    try:
+        modes = termios.tcgetattr(terminal)[3]
+        if modes & (termios.ECHO | termios.ICANON):
+            return bool(modes & termios.ECHO)
+        return procfs.read(f"{os.tcgetpgrp(terminal.fileno())}/comm").strip() in _SHELLS
+    except (OSError, ValueError, termios.error):
+        return False
 
 
 def control_from_stdin() -> None:

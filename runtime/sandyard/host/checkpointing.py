@@ -45,6 +45,7 @@ class Checkpointing:
             self.store.pauses.capture_failed(record, capture, describe(error))
             raise
         self.store.checkpoints.add(self._describe(record, capture))
+        self.traces.save_secrets(record, capture.id)
         if is_pause:
             self.driver.stop(record.id)  # first, because a resume may follow the next write at once
         latest = self.store.pauses.captured(record, capture, time.time()) or self.store.workspaces.get(record.id)

@@ -140,6 +140,7 @@ class Retention:
             self._store.checkpoints.mark_deleted(checkpoint, self._now)
         else:
             self._snapshots.delete(snapshot_of(checkpoint.id))
+            self._store.trace_secrets.forget(checkpoint.id)
             self._store.checkpoints.forget(checkpoint.id)
 
     def _sweep_image(self, name: str) -> Iterator[None]:

@@ -11,6 +11,7 @@ from sandyard.spec.base import Stored
 
 CREATE, END, DROPPED, COMMAND, EGRESS = "create", "end", "dropped", "command", "egress"
 RESUME, RESTORED, PAUSE, RESTART = "resume", "restored", "pause", "restart"
+FILE_WRITE, STDIN = "file_write", "stdin"
 # Each generation of a workspace has a chain of its own, as its host cannot read what earlier hosts wrote.
 OPENING, CLOSING = (CREATE, RESUME), (END, PAUSE)
 NO_HASH = "0" * 64
@@ -33,6 +34,7 @@ class Verdict(NamedTuple):
     last_kind: str | None = None
     generation: int = 0
     problem: str | None = None
+    dropped: int = 0  # events that it says were not recorded
 
     @property
     def is_complete(self) -> bool:
@@ -71,7 +73,8 @@ def verify(workspace: str, lines: Iterable[bytes]) -> Verdict:
             generation, earlier_generations = generation + 1, sound.last_hash
         if earlier_generations:
             last_hash = hashlib.sha256((earlier_generations + event.hash).encode()).hexdigest()
-        sound = Verdict(number, last_hash, event.kind, generation)
+        dropped = sound.dropped + (int(event.fields.get("count", 1)) if event.kind == DROPPED else 0)
+        sound = Verdict(number, last_hash, event.kind, generation, dropped=dropped)
         before = event
     return sound
 

@@ -2,22 +2,21 @@
 
 import base64
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from pydantic import BaseModel, Field
 
 from sandyard.host.traces.inbox import Entry
+from sandyard.host.traces.secret_values import SecretValues, has_lost_secrets
+from sandyard.host.traces.typed_lines import TypedLines
 from sandyard.spec.units import MIB
 from sandyard.store import trace_events
 from sandyard.store.trace_events import CLOSING, COMMAND, DROPPED, EGRESS, NO_HASH, OPENING, RESTART, RESTORED
-from sandyard.store.trace_masking import Masker, secrets_among, with_common_forms
+from sandyard.store.trace_masking import Masker
 
 # Egress has an allowance of its own, or a guest could use the trace up and hide the commands that follow.
 MAX_EVENT_BYTES = {"sdk": 32 * MIB, "egress": 32 * MIB}
 MAX_CONTENT_BYTES = 32 * MIB
-MAX_SECRETS = 4096
-MAX_SECRET_BYTES = 2 * MIB
 
 _ENCODED = "_base64"
 _TEXT_CONTENT = ("stdout", "stderr")
@@ -27,18 +26,13 @@ class Chain(BaseModel):
     """All that a restarted agent needs to go on with it."""
 
     team: str
-    secrets: set[str] = Field(default_factory=set, repr=False)
-    cannot_mask: bool = False
+    secrets: SecretValues = Field(default_factory=SecretValues)
+    typed: TypedLines = Field(default_factory=TypedLines)
     events: int = 0
     last_hash: str = NO_HASH
     spent: dict[str, int] = Field(default_factory=lambda: {"sdk": 0, "egress": 0, "content": 0})
     is_restored: bool = False
     ending: Entry | None = None
-
-    def learn(self, values: Iterable[str]) -> None:
-        if not self.cannot_mask:
-            self.secrets |= secrets_among(values)
-            self.cannot_mask = len(self.secrets) > MAX_SECRETS or sum(map(len, self.secrets)) > MAX_SECRET_BYTES
 
 
 class ChainWriter:
@@ -50,11 +44,9 @@ class ChainWriter:
         self._id = workspace_id
         self._chain = chain
         for entry in entries:
-            if entry.kind == COMMAND and isinstance(env := entry.fields.get("env"), dict):
-                chain.learn(map(str, env.values()))
-            chain.cannot_mask |= _lost_secrets(entry)
-        self._masker = Masker(with_common_forms(chain.secrets))
-        self._add_all(entries)
+            chain.secrets.learn_from(entry)
+        self._masker = Masker(chain.secrets.values)
+        self._add_all([ready for entry in entries for ready in chain.typed.take(entry)])
 
     def _add_all(self, entries: list[Entry]) -> None:
         dropped: Counter[str] = Counter()
@@ -74,6 +66,7 @@ class ChainWriter:
     def close(self) -> None:
         ending = self._chain.ending
         assert ending
+        self._add_all(self._chain.typed.take_rest())
         self._seal(ending.time, ending.kind, {name: self._mask(value) for name, value in ending.fields.items()})
 
     def _why_dropped(self, entry: Entry) -> str | None:
@@ -81,7 +74,7 @@ class ChainWriter:
             return None
         if entry.kind == DROPPED:
             return "they came faster than they could be recorded"
-        if self._chain.cannot_mask:
+        if self._chain.secrets.cannot_mask:
             return "the values to mask are too many, or were lost"
         if self._chain.spent[allowance := _allowance(entry)] >= MAX_EVENT_BYTES[allowance]:
             return f"the limit for {allowance} events is reached"
@@ -91,7 +84,9 @@ class ChainWriter:
         fields = {name: self._mask(value) for name, value in entry.fields.items() if not name.endswith(_ENCODED)}
         content_bytes = 0
         for name in [name.removesuffix(_ENCODED) for name in entry.fields if name.endswith(_ENCODED)]:
-            if self._chain.spent["content"] + content_bytes < MAX_CONTENT_BYTES:
+            if self._chain.secrets.lacks_earlier:
+                fields[f"{name}_withheld"] = "the values to mask from before its checkpoint were too many"
+            elif self._chain.spent["content"] + content_bytes < MAX_CONTENT_BYTES:
                 kept_as, text = self._content(name, entry)
                 fields[kept_as] = text
                 content_bytes += len(trace_events.to_json(text))
@@ -130,17 +125,13 @@ class ChainWriter:
 def count_as_dropped(entry: Entry, so_far: Entry | None) -> Entry:
     """One small entry that stands for both."""
     both = [entry, so_far] if so_far else [entry]
-    lost_secrets = any(_lost_secrets(each) or (each.kind == COMMAND and each.fields.get("env")) for each in both)
+    lost_secrets = any(has_lost_secrets(each) or (each.kind == COMMAND and each.fields.get("env")) for each in both)
     fields = {"count": sum(map(_count, both)), "lost_secrets": lost_secrets}
     return entry.model_copy(update={"kind": DROPPED, "fields": fields})
 
 
 def _count(entry: Entry) -> int:
     return int(entry.fields["count"]) if entry.kind == DROPPED else 1
-
-
-def _lost_secrets(entry: Entry) -> bool:
-    return entry.kind == DROPPED and entry.fields.get("lost_secrets") is True
 
 
 def _allowance(entry: Entry) -> str:

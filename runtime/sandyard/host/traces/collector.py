@@ -5,6 +5,7 @@ So wherever the agent dies, no event is lost or written twice. While S3 is down,
 """
 
 import logging
+import sys
 import threading
 import time
 from collections import Counter, defaultdict
@@ -15,6 +16,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sandyard.host.traces.chain import Chain, ChainWriter, count_as_dropped
 from sandyard.host.traces.inbox import Entry, Inbox
+from sandyard.host.traces.secret_values import SecretValues
 from sandyard.spec.host import AGENT, Machine
 from sandyard.spec.settings import PlatformSettings
 from sandyard.spec.units import MIB
@@ -48,13 +50,13 @@ class _State(BaseModel):
     chains: dict[str, Chain] = Field(default_factory=dict)
     early: list[Entry] = Field(default_factory=list)
     closed_at: dict[str, float] = Field(default_factory=dict)
-    # What a paused workspace's commands were given to mask, in case it resumes here.
-    carried: dict[str, set[str]] = Field(default_factory=dict)
+    # What a paused workspace masked, in case it resumes here from an earlier checkpoint, or an event comes late.
+    carried: dict[str, SecretValues] = Field(default_factory=dict)
     markers: list[str] = Field(default_factory=list)
     uploads: dict[str, bytes] = Field(default_factory=dict)
 
-    def secrets_of(self, name: str) -> set[str]:
-        return self.chains[name].secrets if name in self.chains else self.carried.get(name, set())
+    def secrets_of(self, name: str) -> SecretValues:
+        return self.chains[name].secrets if name in self.chains else self.carried.get(name, SecretValues())
 
 
 class TraceCollector:
@@ -70,6 +72,7 @@ class TraceCollector:
         self._begun = set(_State.model_validate_json(self._saved).chains)
         self._restored: set[str] = set()
         self._lock = threading.Lock()
+        self._feeds_lock = threading.Lock()  # held while a feed's file must not be deleted
 
     def begin(self, workspace: Workspace, settings: PlatformSettings) -> None:
         """Call it whenever the record is seen. Quick, and safe to repeat."""
@@ -101,6 +104,27 @@ class TraceCollector:
         fields = workspace.restart.model_dump(include={"reason", "count"}) | {"memory_lost": True}
         self._feed.emit(workspace.id, RESTART, fields)
 
+    def save_secrets(self, workspace: Workspace, checkpoint_id: str) -> None:
+        """Store the values that its trace masks, for whatever starts from the checkpoint. Safe to repeat."""
+        with self._feeds_lock:
+            state = _State.model_validate_json(self._saved)
+            unread = self._inbox.read(state.positions, time.monotonic_ns(), sys.maxsize).entries
+        name = chain_name(workspace.id, workspace.generation)
+        secrets = state.secrets_of(name)
+        if name not in state.chains:
+            self._inherit(state, name, secrets, workspace.source)
+        for entry in (*state.early, *unread):
+            if entry.workspace == workspace.id:
+                secrets.learn_from(entry)
+        self._store.trace_secrets.put(checkpoint_id, secrets.handed_on())
+
+    def _inherit(self, state: _State, name: str, secrets: SecretValues, source: str | None) -> None:
+        workspace_id, generation = split_chain_name(name)
+        if source:
+            secrets.inherit(self._store.trace_secrets.get(source))
+        if generation:
+            secrets.inherit(state.secrets_of(chain_name(workspace_id, generation - 1)).handed_on())
+
     def _begin(self, workspace: Workspace, settings: PlatformSettings) -> None:
         name = chain_name(workspace.id, workspace.generation)
         with self._lock:
@@ -112,6 +136,7 @@ class TraceCollector:
                     "policy": settings.egress.hash,
                     "network": workspace.network.model_dump(mode="json", exclude_defaults=True),
                     "tokens": [workspace.token, workspace.traffic_token],
+                    **({"plain_env": settings.plain_env} if settings.plain_env else {}),
                 }
                 if workspace.rollback and workspace.generation:
                     fields["rollback"] = workspace.rollback.model_dump()
@@ -147,8 +172,9 @@ class TraceCollector:
         state.positions = reading.positions
         settled = (until if reading.is_all else reading.entries[-1].order) - int(settle_seconds * 1e9)
         self._extend_chains(state, self._sort_out(state, reading.entries), settled)
-        self._save(state)
-        self._inbox.discard_read(state.positions)
+        with self._feeds_lock:
+            self._save(state)
+            self._inbox.discard_read(state.positions)
         self._upload(state)
         return reading.is_all
 
@@ -185,8 +211,7 @@ class TraceCollector:
         return batches
 
     def _open_chain(self, state: _State, name: str, opening: Entry) -> None:
-        state.chains[name] = chain = Chain(team=opening.fields["team"])
-        chain.learn([*opening.fields.pop("tokens"), *opening.fields["env"].values()])
+        state.chains[name] = Chain(team=opening.fields["team"])
         state.markers.append(trace_segments.marker_key(self._host, name))
 
     def _extend_chains(self, state: _State, batches: dict[str, list[Entry]], settled: int) -> None:
@@ -196,10 +221,10 @@ class TraceCollector:
         for name, chain in list(state.chains.items()):
             if name not in batches and not chain.ending:
                 continue
-            workspace_id, generation = split_chain_name(name)
-            if generation and not chain.events:
-                chain.learn(state.secrets_of(chain_name(workspace_id, generation - 1)))
-            writer = ChainWriter(workspace_id, chain, batches[name])
+            if not chain.events:
+                opening = next(entry for entry in batches[name] if entry.kind in OPENING)
+                self._inherit(state, name, chain.secrets, opening.fields["source"])
+            writer = ChainWriter(split_chain_name(name)[0], chain, batches[name])
             if chain.ending and chain.ending.order <= settled:
                 writer.close()
                 del state.chains[name]
