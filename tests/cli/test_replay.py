@@ -32,7 +32,7 @@ def lab(tmp_path, store, monkeypatch):
         record = host.begin(gateways.add(env={"KEY": SECRET}, network=Narrowing(allow_out=["example.com"])))
         store.workspaces.add(record)
         lab = SimpleNamespace(
-            box=gateways.sandbox(record), disk=disk, outside=tmp_path / "outside", host=host, record=record
+            box=gateways.sandbox(record), disk=disk, outside=tmp_path / "outside", host=host, record=record, updates=[]
         )
 
         def create(image, envs, **options):
@@ -41,6 +41,7 @@ def lab(tmp_path, store, monkeypatch):
             lab.created = {"image": image, **options}
             box = gateways.sandbox(gateways.add(env=envs))
             box.kill = box.set_timeout = lambda *seconds: lab.created.update(kept=bool(seconds))
+            box.update_network = lambda update: lab.updates.append((update, [path.name for path in disk.iterdir()]))
             return box
 
         def run_replay(*arguments):
@@ -141,12 +142,15 @@ def test_what_cannot_be_repeated_is_named_and_not_run(lab):
 
 
 def test_it_has_the_runs_network_only_if_asked(lab):
-    lab.sh("true")
+    lab.sh("touch before")
     lab.host.deny(lab.record, allowed=True)
+    lab.host.gateway.emit(lab.record.id, "network", {"network": {"allow_internet_access": False}})
+    lab.sh("touch after")
     assert "--network sends its requests again" in lab.replay().stderr
-    assert lab.created["allow_internet_access"] is False
+    assert (lab.created["allow_internet_access"], lab.updates) == (False, [])
     assert lab.replay("--network").exit_code == 0
     assert (lab.created["allow_internet_access"], lab.created["network"]["allow_out"]) == (True, ["example.com"])
+    assert lab.updates == [({"deny_out": [], "allow_internet_access": False}, ["before"])]
 
 
 def test_a_trace_that_lacks_events_is_an_incomplete_replay(lab):

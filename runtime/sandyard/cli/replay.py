@@ -55,15 +55,16 @@ def replay(
         print(f"note: {printable(note)}", file=sys.stderr)
 
     sdk.point_sdk_at(deployed, created["team"])
-    options = {"envs": variables, "metadata": {"replay_of": workspace_id}}
+    options: dict[str, Any] = {"envs": variables, "metadata": {"replay_of": workspace_id}}
     options |= _network_options(created["network"]) if network else {"allow_internet_access": False}
+    network_changes = replay_plan.network_changes(events) if network else []
     outcomes = []
     with (
         sdk.sdk_errors_explained(),
         sdk.new_workspace(origin, keep=until is not None, **options) as box,
         sdk.kept_alive(box),
     ):
-        for outcome in Replay(box, variables, given).outcomes(timeline):
+        for outcome in Replay(box, variables, given, network_changes).outcomes(timeline):
             outcomes.append(_describe(outcome))
             if not as_json:
                 _print_step(outcomes[-1])

@@ -83,6 +83,13 @@ def timeline(events: Sequence[Event], steps: Sequence[Step]) -> list[tuple[Step,
     return sorted(moments, key=lambda moment: place[id(moment[1])])
 
 
+def network_changes(events: Sequence[Event]) -> list[Event]:
+    """The later events that say what the workspace's network options had become, in order of time."""
+    return sorted(
+        (event for event in events[1:] if isinstance(event.fields.get("network"), dict)), key=lambda event: event.time
+    )
+
+
 def caveats(events: Sequence[Event], given: Mapping[str, str]) -> list[str]:
     """What the replay as a whole does otherwise than the run."""
     notes = [

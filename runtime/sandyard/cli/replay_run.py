@@ -1,14 +1,16 @@
 """Repeats a trace's steps in a workspace."""
 
 import time
+from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
-from e2b import RateLimitException, Sandbox, SandboxException, TimeoutException
+from e2b import RateLimitException, Sandbox, SandboxException, SandboxNetworkUpdate, TimeoutException
 
 from sandyard.cli.remote_command import RemoteCommand
 from sandyard.cli.replay_command import RepeatedCommand
 from sandyard.cli.replay_plan import Step, content
+from sandyard.spec.egress_narrowing import Narrowing
 from sandyard.store.trace_events import COMMAND, Event
 from sandyard.store.trace_masking import Secrets, secrets_in, tokens_as_secrets
 
@@ -24,8 +26,11 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    def __init__(self, box: Sandbox, env: Mapping[str, str], given: Mapping[str, str]) -> None:
+    def __init__(
+        self, box: Sandbox, env: Mapping[str, str], given: Mapping[str, str], network_changes: Sequence[Event]
+    ) -> None:
         self._box = box
+        self._network_changes = deque(network_changes)
         self._given = given
         self._env = env
         self._tokens = tokens_as_secrets(
@@ -41,6 +46,7 @@ class Replay:
             if before and event is not step.exit and any(each.is_running for each in self._commands.values()):
                 time.sleep(min(max(event.time - before.time, 0), LONGEST_PAUSE_SECONDS))
             before = event
+            self._change_network(until=event.time)
             if event is step.start:
                 if outcome := self._begin(step):
                     yield outcome
@@ -56,6 +62,16 @@ class Replay:
                 self._commands[step].give(event)
         for step in self._commands:
             yield Outcome(step, "unchecked", "it had not ended by this point of the trace")
+
+    def _change_network(self, until: float) -> None:
+        while self._network_changes and self._network_changes[0].time <= until:
+            recorded = Narrowing.model_validate(self._network_changes.popleft().fields["network"])
+            update = SandboxNetworkUpdate(
+                deny_out=recorded.deny_out, allow_internet_access=recorded.allow_internet_access
+            )
+            if recorded.allow_out is not None:
+                update["allow_out"] = recorded.allow_out
+            self._box.update_network(update)
 
     def _begin(self, step: Step) -> Outcome | None:
         if obstacle := step.obstacle(self._given):

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import math
 import secrets
+import time
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -23,6 +24,9 @@ _BATCH_BYTES = 128 * KIB
 # A stream's size times the number of values to mask, up to which a digest takes less time than reaching a thread.
 _INLINE_WORK = 32 * KIB
 _MIN_WORK_PER_VALUE = KIB
+# Searching holds the interpreter's lock. For time beyond what ordinary output takes, a workspace waits nine times over.
+_ORDINARY_SECONDS, _ORDINARY_SECONDS_PER_BYTE = 0.001, 30e-9
+_WAIT_FACTOR = 9
 
 _digest_threads = ThreadPoolExecutor(4, "digest")
 # A workspace uses one of those threads at a time, however many streams it has.
@@ -85,13 +89,18 @@ class Content:
 
     async def _digest_in_thread(self, data: bytes, is_last: bool) -> None:
         async with self._lock:
-            await asyncio.get_running_loop().run_in_executor(_digest_threads, self._update, data, is_last)
+            took = await asyncio.get_running_loop().run_in_executor(_digest_threads, self._update, data, is_last)
+            if (excess := took - _ORDINARY_SECONDS - len(data) * _ORDINARY_SECONDS_PER_BYTE) > 0:
+                await asyncio.sleep(_WAIT_FACTOR * excess)
 
-    def _update(self, data: bytes, is_last: bool) -> None:
+    def _update(self, data: bytes, is_last: bool) -> float:
+        """Gives the processor time that it took."""
+        began = time.thread_time()
         self._digest = self._digest or MaskedDigest(self._values if data else (), may_give_up=True)
         self._digest.update(data)
         if is_last:
             self.sha256 = self._digest.finish()
+        return time.thread_time() - began
 
 
 class Recorder:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 
 _WORD = 4  # bytes. A value of eight or more always covers one of the text's aligned words.
-_FEW_VALUES = 16
+_FEW_VALUES = 48
 # A search may scan the text this often, plus its allowance in bytes. A call or a match counts as `_STEP` bytes.
 _SCANS = 64
 _STEP = 256

@@ -6,30 +6,49 @@ Every repetition in these patterns is bounded or consumes what it reads, so matc
 import posixpath
 import re
 
-_KEYWORDS = rb"(?:secret|token|passw(?:or)?d|(?:api|secret|access|private)[_-]?key)"
 _PRIVATE_KEY = (
     rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}+"
     rb"[A-Za-z](?:[^-]++|-(?!----))*+(?:-----END [A-Z0-9 ]{1,50}-----)?"
 )
 _TOKENS = (
-    rb"(?:AKIA|ASIA)[A-Z0-9]{16}\b|gh[pousr]_\w{36,}|github_pat_\w{40,}|glpat-[\w-]{20,}|sk-[\w-]{32,}"
-    rb"|[sr]k_live_\w{20,}|xox[abprs]-[\w-]{20,}|e2b_[0-9a-f]{40}|AIza[\w-]{35}|hf_[A-Za-z]{34}\b|npm_[A-Za-z0-9]{36}"
+    rb"A[KS]IA[A-Z0-9]{16}\b",
+    rb"gh[pousr]_\w{36,}",
+    rb"github_pat_\w{40,}",
+    rb"glpat-[\w-]{20,}",
+    rb"sk-(?:(?<![\w-]sk-)|(?<=\\nsk-))[\w-]{32,}",
+    rb"sk_live_\w{20,}",
+    rb"xox[abprs]-[\w-]{20,}",
+    rb"e2b_[0-9a-f]{40}",
+    rb"AIza[\w-]{35}",
+    rb"hf_[A-Za-z]{34}\b",
+    rb"npm_[A-Za-z0-9]{36}",
 )
-# The name of the mask, and a pattern whose group is the secret.
+# The name of the mask, and a pattern whose group is the secret. Each starts with a literal, which `re` finds quickly.
 _SHAPES = [
-    (name, re.compile(pattern))
-    for name, pattern in [
-        ("private-key", rb"(%s)" % _PRIVATE_KEY),
-        ("token", rb"(?<![\w-])(%s)" % _TOKENS),
-        ("token", rb"[Bb]earer ([\w.~+/=-]{20,})"),
-        ("password", rb"://[^\s/:@]{1,100}:([^\s/@${<]{4,200})@"),
-        # In a shell or a .env file, where anything without a `$` is a literal.
-        ("secret", rb"%s=([^\s\"'`$(\\;&<\[]{8,})" % _KEYWORDS.upper()),
-        # In code and in settings: a quoted literal, or a bare word with a digit that is not part of an expression.
-        ("secret", rb"(?i:%s)\\?[\"']?[ \t]{0,8}[:=][ \t]{0,8}\\?[\"']([^\s\"'$\\{<\[]{8,500}+)\\?[\"']" % _KEYWORDS),
-        ("secret", rb"(?i:%s)[ \t]{0,8}[:=][ \t]{0,8}((?=[\w/+-]{0,99}\d)[\w/+=@-]{8,500}+)(?![.(\[])" % _KEYWORDS),
-    ]
+    ("private-key", re.compile(rb"(%s)" % _PRIVATE_KEY)),
+    *(("token", re.compile(rb"(%s)" % token)) for token in _TOKENS),
+    ("token", re.compile(rb"earer(?<=[Bb]earer) ([\w.~+/=-]{20,})")),
+    ("password", re.compile(rb"://[^\s/:@]{1,100}:([^\s/@${<]{4,200})@")),
 ]
+
+# How the name of a variable or a setting that holds a secret ends, in lower case.
+_KEYWORDS = [
+    re.compile(word + rb"(?=\\?[\"']?[ \t]{0,8}[:=])")
+    for word in (
+        rb"secret",
+        rb"token",
+        rb"passw(?:or)?d",
+        rb"api[_-]?key",
+        *(rb"%s[_-]?key" % kind for kind in (b"secret", b"access", b"private")),
+    )
+]
+# After a name in capitals, as in a shell or a .env file: anything without a `$`.
+_SHELL_VALUE = re.compile(rb"=([^\s\"'`$(\\;&<\[]{8,})")
+# In code and in settings: a quoted literal, or a bare word with a digit that is not part of an expression.
+_LITERAL_VALUE = re.compile(
+    rb"\\?[\"']?[ \t]{0,8}[:=][ \t]{0,8}"
+    rb"(?:\\?[\"']([^\s\"'$\\{<\[]{8,500}+)\\?[\"']|((?=[\w/+-]{0,99}\d)[\w/+=@-]{8,500}+)(?![.(\[]))"
+)
 
 _DOTENV = r".*\.env|\.envrc|\.env[._-](?!(example|sample|template|dist)$).*"
 _SECRET_FILE = re.compile(
@@ -43,7 +62,17 @@ _ASSIGNMENT = re.compile(r"^[ \t]{0,40}(?:export )?(\w{1,64})[ \t]{0,8}=[ \t]{0,
 
 def find(data: bytes) -> list[tuple[int, int, str]]:
     """The start and end of each, and a name for its mask."""
-    return [(*match.span(1), name) for name, pattern in _SHAPES for match in pattern.finditer(data)]
+    found = [(*match.span(1), name) for name, pattern in _SHAPES for match in pattern.finditer(data)]
+    lower = data.lower()
+    for keyword in _KEYWORDS:
+        position = 0
+        while name := keyword.search(lower, position):
+            position = name.end()
+            in_shell = _SHELL_VALUE.match(data, position) if data[name.start() : position].isupper() else None
+            if value := in_shell or _LITERAL_VALUE.match(data, position):
+                found.append((*value.span(value.lastindex or 0), "secret"))
+                position = value.end()
+    return found
 
 
 def is_secret_file(path: str) -> bool:
