@@ -4,6 +4,7 @@ config:
     tags: {Owner: platform}         # they reach the fork's own resources too
   sandyard:ingress:
     allow_from: [10.20.0.0/16]
+    tls: "off"                      # plain HTTP, inside your network
   sandyard:mirrors:
     debian: https://mirror.example.com/debian
     ubuntu: https://mirror.example.com/ubuntu

@@ -10,7 +10,7 @@ from tests.support.existing_vpc import existing_values
 from tests.support.pulumi_mocks import ROOT, run_program, stack_values
 
 MIRRORS = {"debian": "https://mirror.test/debian", "ubuntu": "https://mirror.test/ubuntu"}
-SMALL = {"aws:region": "us-east-1", "sandyard:ingress": {"allow_from": ["10.0.0.0/8"]}}
+SMALL = {"aws:region": "us-east-1", "sandyard:ingress": {"allow_from": ["10.0.0.0/8"], "tls": "off"}}
 
 
 @pytest.fixture
@@ -38,6 +38,17 @@ def test_a_region_and_an_ingress_block_are_enough():
     assert stack.teams["default"].images == ["base"]
     assert stack.teams["default"].access == []
     assert stack.config.data.on_destroy == "retain"
+
+
+def test_plain_http_must_be_asked_for_on_aws_and_the_error_gives_the_upgrade_step():
+    plain = {"allow_from": ["10.0.0.0/8"]}
+    assert "To keep plain HTTP, as earlier releases served it, add `tls: off`" in refusal(ingress=plain)
+    assert not run_program(read_stack, SMALL | {"sandyard:ingress": plain}).result.config.ingress.has_tls
+
+
+def test_the_placeholder_range_is_refused_on_aws():
+    message = refusal(ingress={"visibility": "cloudfront", "allow_from": ["192.0.2.0/24"]})
+    assert "allow_from[0]: 192.0.2.0/24 is a placeholder; run `sandyard init`" in message
 
 
 def test_mistakes_of_every_kind_are_listed_at_once(root):

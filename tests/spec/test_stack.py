@@ -16,6 +16,7 @@ MIRRORS = {"debian": "https://mirror.test/debian", "ubuntu": "https://mirror.tes
 CERTIFICATE = "arn:aws:acm:eu-west-1:111122223333:certificate/abc"
 EXISTING = {"vpc": "vpc-0abc", "subnets": {"us-east-1a": "subnet-0a", "us-east-1b": "subnet-0b"}}
 TLS = INGRESS | {"domain": "agents.a.test", "zone": "a.test"}
+CLOUDFRONT = {"visibility": "cloudfront", "allow_from": ["198.51.100.7"]}
 API = {"host": "api.test", "secret": "agents/api"}
 APP = {"secret": "agents/app", "repos": ["example/mono"]}
 
@@ -40,6 +41,16 @@ def test_values_read_the_same_however_they_are_typed():
         data="",
     )
     assert typed == clean
+
+
+@pytest.mark.parametrize("written", ["off", " Off", False, "false"])
+def test_tls_is_off_however_yaml_and_pulumi_pass_it_on(written):
+    assert load(ingress=INGRESS | {"tls": written}).config.ingress.tls == "off"
+
+
+def test_cloudfront_is_refused_where_it_has_no_vpc_origins():
+    with pytest.raises(ConfigError, match="no VPC origins in us-gov-west-1"):
+        load({"aws:region": "us-gov-west-1"}, ingress=CLOUDFRONT)
 
 
 def test_the_accounts_rules_read_the_same_however_they_are_typed():
@@ -80,6 +91,12 @@ def test_an_images_path_may_be_written_in_several_ways(path):
         ({"ingress": INGRESS | {"domain": "https://a.test"}}, "expected a bare name"),
         ({"ingress": INGRESS | {"domain": "a.test", "visibility": "public"}}, "needs TLS: add certificate"),
         ({"ingress": INGRESS | {"zone": "a.test"}}, "add domain"),
+        ({"ingress": INGRESS | {"tls": "maybe"}}, "expected 'on' or 'off'"),
+        ({"ingress": TLS | {"tls": False}}, "a certificate always serves TLS"),
+        ({"ingress": CLOUDFRONT | {"tls": "off"}}, "CloudFront always serves TLS"),
+        ({"ingress": CLOUDFRONT | {"domain": "a.test"}}, "brings its own names"),
+        ({"ingress": CLOUDFRONT | {"allow_from": ["192.168.1.7"]}}, "CloudFront sees a client's public address"),
+        ({"network": {"existing": EXISTING}, "ingress": CLOUDFRONT}, "nothing public is made"),
         ({"ingress": INGRESS | {"certificate": CERTIFICATE, "domain": "a.test"}}, "expected one in us-east-1"),
         ({"network": {"cidr": "10.0.0.0/24"}}, "expected a range from /16 to /21"),
         ({"network": {"cidr": "198.18.0.0/16"}}, "which hosts use for their workspaces"),

@@ -61,6 +61,12 @@ def _fit_every_service(tags: dict[str, str]) -> dict[str, str]:
     return tags
 
 
+def _on_or_off(written: object) -> object:
+    """YAML reads a bare `off` as false, and Pulumi may pass that on as text."""
+    word = str(written).strip().lower()
+    return {"true": "on", "false": "off"}.get(word, word)
+
+
 Tags = Annotated[
     dict[Annotated[str, AfterValidator(_tag_key)], Annotated[str, BeforeValidator(_tag_value)]],
     AfterValidator(_fit_every_service),
@@ -114,9 +120,15 @@ class NetworkConfig(Written):
 
 
 class IngressConfig(Written):
-    visibility: Annotated[Literal["private", "public"], Tidied] = Field(
+    visibility: Annotated[Literal["private", "cloudfront", "public"], Tidied] = Field(
         default="private",
-        description="`private`: an internal load balancer. `public` needs `domain`, and `certificate` or `zone`.",
+        description="`private`: an internal load balancer. `cloudfront`: CloudFront in front of that, which gives "
+        "TLS from the internet with no domain. `public` needs `domain`, and `certificate` or `zone`.",
+    )
+    tls: Annotated[Literal["on", "off"], BeforeValidator(_on_or_off)] = Field(
+        default="on",
+        description="`off` lets a private entrance with neither `certificate` nor `zone` take plain HTTP, "
+        "so that keys and tokens cross your network in clear.",
     )
     allow_from: InboundRanges = Field(
         description=f"1 to {MOST_INBOUND_RANGES} IPv4 ranges or addresses. "
@@ -127,8 +139,7 @@ class IngressConfig(Written):
     )
     certificate: CertificateArn | None = Field(
         default=None,
-        description="The ARN of an ACM certificate for `*.<domain>`, in the stack's region. "
-        "With neither this nor `zone`, the entrance is plain HTTP.",
+        description="The ARN of an ACM certificate for `*.<domain>`, in the stack's region.",
     )
     zone: HostedZone | None = Field(
         default=None,
@@ -137,15 +148,40 @@ class IngressConfig(Written):
     )
 
     @property
-    def has_tls(self) -> bool:
+    def has_certificate(self) -> bool:
+        """Whether the load balancer itself serves TLS."""
         return bool(self.certificate or self.zone)
 
     @property
+    def has_tls(self) -> bool:
+        """Whether clients connect over TLS, to CloudFront or to the load balancer."""
+        return self.visibility == "cloudfront" or self.has_certificate
+
+    @property
+    def unintended_plain_http(self) -> str | None:
+        """What to tell somebody whose entrance would take plain HTTP, though they did not ask for that."""
+        if self.has_tls or self.tls == "off" or self.visibility != "private":
+            return None
+        return (
+            "keys would travel to this entrance in clear. To keep plain HTTP, as earlier releases served it, "
+            "add `tls: off`. For TLS, add `domain` with `certificate` or `zone`, "
+            "or set `visibility: cloudfront` and list public ranges in `allow_from`"
+        )
+
+    @property
     def contradiction(self) -> str | None:
+        if self.visibility == "cloudfront" and (self.domain or self.has_certificate):
+            return (
+                "visibility is cloudfront, which brings its own names and certificate: remove domain, certificate "
+                "and zone, or make it public to use them"
+            )
+        if self.tls == "off" and self.has_tls:
+            source = "CloudFront" if self.visibility == "cloudfront" else "a certificate"
+            return f"tls is off, but {source} always serves TLS: remove `tls: off`"
         if self.visibility == "public" and not (self.domain and self.has_tls):
             needed = {"domain": self.domain, "certificate (or zone)": self.has_tls}
             missing = " and ".join(name for name, is_given in needed.items() if not is_given)
             return f"visibility is public, which needs TLS: add {missing}, or make it private"
-        if self.has_tls and not self.domain:
+        if self.has_certificate and not self.domain:
             return "a certificate needs the domain that it is for: add domain"
         return None

@@ -9,6 +9,8 @@ from sandyard.spec.regions import partition_of
 from sandyard.spec.stack_loading import Stack, check, key
 
 _LONGEST_ISSUED_DOMAIN = 64 - len("*.")
+_PRIVATE_RANGES = tuple(map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")))
+PLACEHOLDER_RANGE = IPv4Network("192.0.2.0/24")  # reserved for documentation; the shipped dev stack lists it
 
 
 @check("region", "account")
@@ -58,12 +60,36 @@ def _entrance_is_sound(stack: Stack) -> Iterator[Mistake]:
             yield Mistake(key("ingress", "allow_from", position), message)
 
 
+@check("region", "ingress")
+def _cloudfront_can_serve(stack: Stack) -> Iterator[Mistake]:
+    ingress = stack.config.ingress
+    if ingress.visibility != "cloudfront":
+        return
+    if partition_of(stack.region).name != "aws":
+        message = f'got "cloudfront", which has no VPC origins in {stack.region}; expected private or public'
+        yield Mistake(key("ingress", "visibility"), message)
+    for position, source in enumerate(ingress.allow_from):
+        if any(map(source.subnet_of, _PRIVATE_RANGES)):
+            message = f"{source} is private, and CloudFront sees a client's public address; list that instead"
+            yield Mistake(key("ingress", "allow_from", position), message)
+
+
+@check("ingress")
+def entrance_is_fit_for_aws(stack: Stack) -> Iterator[Mistake]:
+    ingress = stack.config.ingress
+    if ingress.unintended_plain_http:
+        yield Mistake(key("ingress"), ingress.unintended_plain_http)
+    if ingress.visibility == "cloudfront" and PLACEHOLDER_RANGE in ingress.allow_from:
+        message = f"{PLACEHOLDER_RANGE} is a placeholder; run `sandyard init`, or write your public range here"
+        yield Mistake(key("ingress", "allow_from", ingress.allow_from.index(PLACEHOLDER_RANGE)), message)
+
+
 @check("network", "ingress")
 def _entrance_suits_the_network(stack: Stack) -> Iterator[Mistake]:
     network, ingress = stack.config.network, stack.config.ingress
     if network.existing:
-        if ingress.visibility == "public":
-            message = 'got "public", but nothing public is made in an existing VPC; expected private'
+        if ingress.visibility != "private":
+            message = f'got "{ingress.visibility}", but nothing public is made in an existing VPC; expected private'
             yield Mistake(key("ingress", "visibility"), message)
         return
     hosts = [plan_zone(network.cidr, f"any-region-1{letter}").hosts for letter in ZONE_LETTERS]
@@ -108,6 +134,7 @@ ACCOUNT_CHECKS = (
     _zones_suit_a_load_balancer,
     _one_kind_of_network,
     _entrance_is_sound,
+    _cloudfront_can_serve,
     _entrance_suits_the_network,
     _egress_suits_the_network,
     _certificate_is_in_the_region,

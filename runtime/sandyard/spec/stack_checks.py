@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sandyard.spec.errors import ConfigError, Mistake, choices, shown
 from sandyard.spec.mirrors import MIRRORS_GROUP, is_placeholder, rule_for
 from sandyard.spec.source_folder import folder_entries
-from sandyard.spec.stack_account_checks import ACCOUNT_CHECKS
+from sandyard.spec.stack_account_checks import ACCOUNT_CHECKS, entrance_is_fit_for_aws
 from sandyard.spec.stack_loading import Stack, check, key
 
 
@@ -113,4 +113,4 @@ CHECKS = (
     _packages_can_be_reached,
     _pools_fit_the_fleet,
 )
-AWS_ONLY_CHECKS = (_nothing_is_for_the_embedded_cloud,)
+AWS_ONLY_CHECKS = (_nothing_is_for_the_embedded_cloud, entrance_is_fit_for_aws)
