@@ -16,6 +16,7 @@ from sandyard.host.drivers.cells import REFILL_THREAD
 from sandyard.host.drivers.firecracker import microvm
 from sandyard.host.drivers.firecracker.driver import FirecrackerDriver
 from sandyard.host.drivers.firecracker.jail import Jail
+from sandyard.host.drivers.guest_files import GuestFiles
 from sandyard.spec.host import Machine
 from sandyard.spec.image import ImageSpec
 from tests.support.machine import base_image, debian_mirror, isolated_host
@@ -83,7 +84,7 @@ def make_snapshot(driver: FirecrackerDriver, image: ImageSpec, disk: Path) -> Pa
 
 
 def measure(machine: Machine, disk: Path) -> None:
-    driver, image = FirecrackerDriver(machine), base_image()
+    driver, image = FirecrackerDriver(machine, GuestFiles("firecracker", machine)), base_image()
     driver.open()
     driver.prepare_guest(debian_mirror())
     snapshot = make_snapshot(driver, image, disk)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
-from sandyard.spec.settings import BUILD_LOGS_PREFIX, SETTINGS_KEY
+from sandyard.spec.settings import BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.snapshots import COLLECTOR_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, SNAPSHOTS_PREFIX
 from sandyard.spec.trace import ARCHIVE_PREFIX, INCOMING_PREFIX, TRACES_PREFIX, TraceSettings
 from sandyard_aws.component import Component
@@ -77,13 +77,13 @@ class Storage(Component):
         return grant(self, role, "compact-traces", self._list(), self._read_and_delete(TRACES_PREFIX), archive)
 
     def grant_add_snapshots(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
-        """And the logs of their builds."""
-        read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX))
-        create = self._create_only(MANIFESTS_PREFIX, PACKS_PREFIX, BUILD_LOGS_PREFIX)
+        """And the logs of their builds, and the guest's kernel and agent."""
+        read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, GUEST_FILES_PREFIX))
+        create = self._create_only(MANIFESTS_PREFIX, PACKS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX)
         return grant(self, role, "add-snapshots", self._list(), read, create)
 
     def grant_collect_snapshots(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
-        remove = self._read_and_delete(SNAPSHOTS_PREFIX, BUILD_LOGS_PREFIX)
+        remove = self._read_and_delete(SNAPSHOTS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX)
         progress = allow(["s3:PutObject"], self._below(COLLECTOR_PREFIX))
         return grant(self, role, "collect-snapshots", self._list(), remove, progress)
 

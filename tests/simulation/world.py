@@ -124,6 +124,7 @@ class World:
             "sandyard.host.reconciler.ThreadPoolExecutor": partial(Executor, clock),
             "sandyard.host.checkpointing.Snapshots": lambda _: self.snapshots,
             "sandyard.scheduler.retention.Snapshots": lambda _: self.snapshots,
+            "sandyard.scheduler.retention.GuestArchives": Ignored,
             "sandyard.scheduler.tick.compact_traces": Ignored,
             "sandyard.scheduler.tick.store_from_environment": lambda: self.store,
             "sandyard.scheduler.tick._auto_scaling": lambda: auto_scaling,

@@ -10,8 +10,10 @@ from sandyard.builder.programs import debian_tree, make_ext4, run
 
 # Raise it when a change here should rebuild the drive.
 RECIPE_VERSION = "2"
+INTERPRETER_NAME = f"interpreter-{RECIPE_VERSION}"
 MOUNT_POINT = Path("/.sandyard")
 
+_NOBODY = 65534
 _PYTHON = "python3.13"
 _PACKAGES = [f"{_PYTHON}-minimal", f"lib{_PYTHON}-stdlib", "busybox-static", "tini"]
 _PROGRAMS = {_PYTHON: "python", "tini-static": "tini", "busybox": "busybox"}
@@ -52,28 +54,51 @@ def build_interpreter(cache_dir: Path, mirror: str | None) -> Path:
             (folder / "bin/modprobe").symlink_to("busybox")
         _compile(folder, Path("lib", _PYTHON))
 
-    return cached(cache_dir / f"interpreter-{RECIPE_VERSION}", fill)
+    return cached(cache_dir / INTERPRETER_NAME, fill)
+
+
+def agent_drive_name() -> str:
+    """The name of the drive's folder in a cache. It changes with the agent's code."""
+    modules = _agent_modules()
+    return f"agent-{key(RECIPE_VERSION, *modules, *modules.values())}"
 
 
 def build_agent_drive(cache_dir: Path, mirror: str | None) -> Path:
-    source = Path(sandyard.guest.__file__).parent
-    modules = {str(file.relative_to(source)): file.read_bytes() for file in sorted(source.rglob("*.py"))}
+    """Needs no mirror if the cache has the interpreter."""
 
     def fill(folder: Path) -> None:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            tree, package = Path(scratch, "tree"), Path("lib", _PYTHON, "sandyard")
+            tree, package = Path(scratch, MOUNT_POINT.name), Path("lib", _PYTHON, "sandyard")
             shutil.copytree(build_interpreter(cache_dir, mirror), tree, symlinks=True)
-            for name, content in {"../__init__.py": b"", **modules}.items():
+            for name, content in {"../__init__.py": b"", **_agent_modules()}.items():
                 file = tree / package / "guest" / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(content)
-            _compile(tree, package)
-            run("Making the agent readable", ["chmod", "-R", "a+rX", tree])
+            _compile_confined(Path(scratch), package)
             make_ext4(tree, folder / "agent.ext4", writable=False)
 
-    return cached(cache_dir / f"agent-{key(RECIPE_VERSION, *modules, *modules.values())}", fill) / "agent.ext4"
+    return cached(cache_dir / agent_drive_name(), fill) / "agent.ext4"
+
+
+def _agent_modules() -> dict[str, bytes]:
+    source = Path(sandyard.guest.__file__).parent
+    return {str(file.relative_to(source)): file.read_bytes() for file in sorted(source.rglob("*.py"))}
 
 
 def _compile(root: Path, folder: Path) -> None:
+    run("Compiling the guest's Python", _compile_command(root, folder))
+
+
+def _compile_confined(root: Path, folder: Path) -> None:
+    """The interpreter may have come from another host, so it runs without privilege, network or this host's files."""
+    step, outside = "Compiling the guest agent", root / MOUNT_POINT.name / folder
+    confined = ["unshare", "--net", "--pid", "--kill-child", f"--root={root}", f"-S{_NOBODY}", f"-G{_NOBODY}"]
+    run(step, ["chmod", "-R", "a+rX", root])
+    run(step, ["chown", "-hR", f"{_NOBODY}:{_NOBODY}", outside])
+    run(step, [*confined, *_compile_command(MOUNT_POINT, folder)])
+    run(step, ["chown", "-hR", "0:0", outside])
+
+
+def _compile_command(root: Path, folder: Path) -> list[str]:
     options = ["-q", "-f", "--invalidation-mode=unchecked-hash", "-d", str(MOUNT_POINT / folder)]
-    run("Compiling the guest agent", [*python_command(root), "-m", "compileall", *options, root / folder])
+    return [*python_command(root), "-m", "compileall", *options, str(root / folder)]

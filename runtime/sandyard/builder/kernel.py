@@ -56,15 +56,23 @@ exec switch_root /root {shlex.join(AGENT_COMMAND)} --vsock {VSOCK_PORT}
 """
 
 
-def build_kernel(cache_dir: Path, mirror: str | None) -> Path:
-    """A folder with `KERNEL`, `INITRD` and `MODULES_DRIVE`."""
+def _packages() -> list[str]:
     if platform.machine() not in _ARCHITECTURES:
         raise BuildError(f"microVMs run on {' or '.join(_ARCHITECTURES)}, not on {platform.machine()}")
     # Without liblzma, depmod silently finds that no module needs another.
-    packages = [f"linux-image-cloud-{_ARCHITECTURES[platform.machine()]}", "kmod", "liblzma5"]
+    return [f"linux-image-cloud-{_ARCHITECTURES[platform.machine()]}", "kmod", "liblzma5"]
+
+
+def kernel_name() -> str:
+    """The name of the kernel's folder in a cache. It changes with the recipe, not with Debian's version."""
+    return f"kernel-{key(RECIPE_VERSION, _INIT, *_packages(), *_BOOT_MODULES)}"
+
+
+def build_kernel(cache_dir: Path, mirror: str | None) -> Path:
+    """A folder with `KERNEL`, `INITRD` and `MODULES_DRIVE`."""
 
     def fill(folder: Path) -> None:
-        with debian_tree(folder, "extract", packages, mirror) as tree:
+        with debian_tree(folder, "extract", _packages(), mirror) as tree:
             (modules,) = (tree / "usr/lib/modules").iterdir()
             for merged in ("lib", "lib64"):
                 if not (tree / merged).exists():
@@ -74,7 +82,7 @@ def build_kernel(cache_dir: Path, mirror: str | None) -> Path:
             make_ext4(modules.parent, folder / MODULES_DRIVE, writable=False)
             _make_initrd(folder / INITRD, modules, build_interpreter(cache_dir, mirror) / "bin/busybox")
 
-    return cached(cache_dir / f"kernel-{key(RECIPE_VERSION, _INIT, *packages, *_BOOT_MODULES)}", fill)
+    return cached(cache_dir / kernel_name(), fill)
 
 
 def _make_initrd(initrd: Path, modules: Path, busybox: Path) -> None:

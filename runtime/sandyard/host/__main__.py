@@ -1,12 +1,14 @@
 import logging
 import os
 import signal
+import threading
 from collections.abc import Callable
 from functools import partial
 
 from sandyard.host.agent import Agent
 from sandyard.host.drivers.select import make_driver
 from sandyard.host.images.works import ImageWorks
+from sandyard.host.shared_guest_files import SharedGuestFiles
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.trust import authorities_to_trust
 from sandyard.spec.host import load_host
@@ -19,7 +21,9 @@ def main() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     config, machine = load_host()
     store = Store.connect(config.table, config.bucket, config.region)
-    driver, cache = make_driver(config.driver, machine), SnapshotCache(machine, store)
+    guest_files = SharedGuestFiles(config.driver, machine, store)
+    threading.Thread(target=guest_files.keep_fresh, name="guest-files", daemon=True).start()
+    driver, cache = make_driver(config.driver, machine, guest_files), SnapshotCache(machine, store)
     works = ImageWorks(machine, store, driver, cache, partial(authorities_to_trust, machine, store))
     agent = Agent(machine, store, driver, cache, works)
     signal.signal(signal.SIGTERM, lambda *_: agent.stop())

@@ -9,6 +9,7 @@ from sandyard.spec.units import DAY
 from sandyard.store.builds import Build, version_name
 from sandyard.store.checkpoints import Checkpoint, snapshot_of
 from sandyard.store.connect import Store
+from sandyard.store.guest_archives import GuestArchives
 from sandyard.store.releases import Release
 from sandyard.store.snapshots import Snapshots
 from sandyard.store.workspaces import Workspace
@@ -36,6 +37,7 @@ class Retention:
 
     def run(self, deadline: float) -> None:
         """`deadline` is by time.monotonic()."""
+        GuestArchives(self._store).collect_garbage(self._now)
         # Versions come last: only when every team has been looked at is it known which are unused.
         for _ in chain(*map(self._sweep_team, self._store.teams.ever(self._settings)), self._sweep_images()):
             if time.monotonic() > deadline:

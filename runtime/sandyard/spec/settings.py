@@ -17,6 +17,7 @@ TABLE_VARIABLE = "SANDYARD_TABLE"
 BUCKET_VARIABLE = "SANDYARD_BUCKET"
 
 BUILD_LOGS_PREFIX = "builds/"
+GUEST_FILES_PREFIX = "guest/"
 
 
 def _as_far_as_known(spec: object) -> ImageSpec:

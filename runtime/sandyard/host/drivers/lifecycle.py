@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandyard.builder.agent_drive import build_agent_drive
 from sandyard.builder.cache import cached
 from sandyard.builder.errors import BuildError
 from sandyard.guest.protocol import AgentError, Setup
@@ -15,6 +14,7 @@ from sandyard.host.drivers import disks
 from sandyard.host.drivers.base import ROOT_DRIVE, DriverError
 from sandyard.host.drivers.cells import Cell, Cells
 from sandyard.host.drivers.cgroups import Cgroup
+from sandyard.host.drivers.guest_files import GuestFiles
 from sandyard.host.drivers.ledger import Ledger
 from sandyard.host.drivers.watchdog import Watchdog
 from sandyard.host.network import firewall
@@ -38,11 +38,12 @@ def as_driver_errors() -> Iterator[None]:
 
 
 class BaseDriver(ABC):
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, guest_source: GuestFiles) -> None:
         self.machine = machine
+        self._guest_source = guest_source
         self.watchdog = Watchdog(machine)
         self.cells = Cells(machine, self._furnish)
-        self._guest_files = machine.data_dir / "guest"
+        self._guest_files = guest_source.folder
         self._ledger = Ledger(machine, self.cells)
         self._turns = Turns()
 
@@ -74,9 +75,6 @@ class BaseDriver(ABC):
     def _save_memory(self, cell: Cell, into: Path) -> None:
         """Of a frozen workspace."""
 
-    def _build_guest_files(self, debian_mirror: str | None) -> list[Path]:
-        return [build_agent_drive(self.machine.cache_dir, debian_mirror)]
-
     @as_driver_errors()
     def open(self) -> None:
         for root in (self.machine.run_dir, self.machine.data_dir):
@@ -98,11 +96,7 @@ class BaseDriver(ABC):
 
     @as_driver_errors()
     def prepare_guest(self, debian_mirror: str | None) -> None:
-        def fill(folder: Path) -> None:
-            for file in self._build_guest_files(debian_mirror):
-                disks.copy(file, folder / file.name)
-
-        cached(self._guest_files, fill)
+        cached(self._guest_files, lambda folder: self._guest_source.fill(folder, debian_mirror))
 
     @as_driver_errors()
     def start(

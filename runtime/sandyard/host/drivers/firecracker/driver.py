@@ -5,7 +5,6 @@ import logging
 import os
 from pathlib import Path
 
-from sandyard.builder.kernel import build_kernel
 from sandyard.guest.protocol import Setup
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.cells import Cell
@@ -43,10 +42,6 @@ class FirecrackerDriver(BaseDriver):
             prove_kvm(self._jail(cell))
         finally:
             self.cells.remove(cell)
-
-    def _build_guest_files(self, debian_mirror: str | None) -> list[Path]:
-        kernel = build_kernel(self.machine.cache_dir, debian_mirror)
-        return [*super()._build_guest_files(debian_mirror), *kernel.iterdir()]
 
     def _furnish(self, cell: Cell) -> None:
         jail = self._jail(cell)

@@ -1,0 +1,45 @@
+"""The files that every workspace needs besides its snapshot: the agent's drive and, for a microVM, the kernel."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sandyard.builder.agent_drive import INTERPRETER_NAME, agent_drive_name, build_agent_drive, build_interpreter
+from sandyard.builder.kernel import build_kernel, kernel_name
+from sandyard.host.drivers import disks
+from sandyard.spec.host import DriverName, Machine
+
+
+@dataclass(frozen=True)
+class Part:
+    """One folder of a build cache."""
+
+    name: str
+    build: Callable[[Path, str | None], Path]  # takes the cache and a Debian mirror, and gives the folder
+    source: "Part | None" = None  # with this part in the cache, `build` needs no mirror
+
+
+INTERPRETER = Part(INTERPRETER_NAME, build_interpreter)
+
+
+def parts_for(driver: DriverName) -> list[Part]:
+    agent = Part(agent_drive_name(), lambda cache, mirror: build_agent_drive(cache, mirror).parent, INTERPRETER)
+    return [agent, Part(kernel_name(), build_kernel)] if driver == "firecracker" else [agent]
+
+
+class GuestFiles:
+    """Builds the files in this machine's cache."""
+
+    def __init__(self, driver: DriverName, machine: Machine) -> None:
+        self.folder = machine.data_dir / "guest"  # exists once the driver has its files
+        self._machine = machine
+        self._parts = parts_for(driver)
+
+    def fill(self, folder: Path, mirror: str | None) -> None:
+        copy_files((part.build(self._machine.cache_dir, mirror) for part in self._parts), folder)
+
+
+def copy_files(sources: Iterable[Path], folder: Path) -> None:
+    for source in sources:
+        for file in source.iterdir():
+            disks.copy(file, folder / file.name)
