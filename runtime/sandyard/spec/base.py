@@ -3,9 +3,10 @@
 import hashlib
 import json
 from collections.abc import Hashable
-from typing import Annotated, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, StringConstraints
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, StringConstraints
+from pydantic_core import core_schema
 
 Item = TypeVar("Item", bound=Hashable)
 Name = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[a-z0-9][a-z0-9_-]{0,39}$")]
@@ -21,6 +22,19 @@ class Stored(BaseModel):
     """Written by a program, perhaps a newer one, so an unknown key is ignored."""
 
     model_config = ConfigDict(extra="ignore", frozen=True)
+
+
+class IgnoreUnknownKeys:
+    """Annotates a `Written` model inside a `Stored` one: `Annotated[Credential, IgnoreUnknownKeys]`.
+
+    During an upgrade, old hosts read what a newer release stored, with keys that they do not know at any depth.
+    """
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, model: type[Written], handler: GetCoreSchemaHandler) -> Any:
+        return core_schema.no_info_before_validator_function(
+            lambda stored: model.model_validate(stored, extra="ignore"), handler(model)
+        )
 
 
 def as_list(value: object) -> object:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator
 
-from sandyard.spec.base import Name, Stored, Written, as_list, digest, sorted_set
+from sandyard.spec.base import IgnoreUnknownKeys, Name, Stored, Written, as_list, digest, sorted_set
 from sandyard.spec.credentials import PLACEHOLDER, TEAM_FIELD, Credential
 from sandyard.spec.egress_names import HostPattern, HostRules, Rule, parse_rule
 from sandyard.spec.errors import choices, shown
@@ -90,7 +90,7 @@ class EgressPolicy(Stored):
     format: Literal[1] = 1
     mode: Mode = "enforce"
     groups: dict[str, list[str]] = {}
-    credentials: dict[str, Credential] = {}
+    credentials: dict[str, Annotated[Credential, IgnoreUnknownKeys]] = {}
     private_hosts: dict[str, list[str]] = {}
     teams: dict[str, list[str]] = {}
     builds: dict[str, list[str]] = {}

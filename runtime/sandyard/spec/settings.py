@@ -2,9 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator
-
-from sandyard.spec.base import Stored, digest
+from sandyard.spec.base import IgnoreUnknownKeys, Stored, digest
 from sandyard.spec.egress import EgressPolicy
 from sandyard.spec.image import ImageSpec
 from sandyard.spec.trace import TraceSettings
@@ -20,13 +18,8 @@ BUILD_LOGS_PREFIX = "builds/"
 GUEST_FILES_PREFIX = "guest/"
 
 
-def _as_far_as_known(spec: object) -> ImageSpec:
-    """During a roll, old hosts read specs with keys that only new ones know."""
-    return ImageSpec.model_validate(spec, extra="ignore")
-
-
 class ImageSettings(Stored):
-    spec: Annotated[ImageSpec, BeforeValidator(_as_far_as_known)]
+    spec: Annotated[ImageSpec, IgnoreUnknownKeys]
     warm: int = 0
     source_key: str | None = None  # a tar of the image's folder, without image.yaml
     seeds_from: str | None = None  # s3://bucket/prefix/
@@ -73,6 +66,6 @@ class PlatformSettings(Stored):
     images: dict[str, ImageSettings]
     teams: dict[str, TeamSettings]
     egress: EgressPolicy = EgressPolicy()
-    traces: TraceSettings = TraceSettings()
+    traces: Annotated[TraceSettings, IgnoreUnknownKeys] = TraceSettings()
     keep_paused_seconds: int = 7 * DAY
     keep_checkpoints_seconds: int = 30 * DAY

@@ -1,8 +1,8 @@
 """What one version of an image was made from."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from sandyard.spec.base import Stored
+from sandyard.spec.base import IgnoreUnknownKeys, Stored
 from sandyard.spec.image import ImageSpec
 from sandyard.spec.settings import BUILD_LOGS_PREFIX
 from sandyard.spec.units import MIB
@@ -15,7 +15,7 @@ class VersionManifest(Stored):
     format: Literal[1] = 1
     image: str
     version: str
-    spec: ImageSpec
+    spec: Annotated[ImageSpec, IgnoreUnknownKeys]
     base: str  # an OCI base with its digest
     packages: dict[str, str] = {}  # versions by name
     commits: dict[str, str] = {}  # by the repository's path
