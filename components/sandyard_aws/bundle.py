@@ -8,18 +8,17 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib.resources import files as package_files
 from pathlib import Path, PurePosixPath
 
 import pulumi
 from uv import find_uv_bin
 
+from sandyard.spec.host import HOST_PROCESSES
 from sandyard.spec.mirror_detection import configured_pip_index
+from sandyard_aws.bundle_sources import bundle_sources
 from sandyard_aws.file_cache import cached
 
-_RUNTIME = Path(str(package_files("sandyard")))
 _PINS = Path(__file__).with_name("bundles")
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 # What the installer writes about itself and about this machine.
@@ -41,16 +40,20 @@ class Target:
 @dataclass(frozen=True)
 class Contents:
     name: str
-    subpackages: tuple[str, ...]
+    entry_points: tuple[str, ...]  # modules; the bundle holds what they import
     services: tuple[str, ...]  # botocore's models of all others are left out
+    copied: tuple[str, ...] = ()  # packages whose source is copied elsewhere, and so needed whole
 
 
 LAMBDA_TARGET = Target("3.13", "aarch64")
-LAMBDA = Contents("lambda", ("spec", "store", "scheduler"), ("autoscaling", "dynamodb", "lambda", "s3", "ssm"))
+LAMBDA = Contents(
+    "lambda", ("sandyard.scheduler.api", "sandyard.scheduler.tick"), ("autoscaling", "dynamodb", "lambda", "s3", "ssm")
+)
 HOST = Contents(
     "host",
-    ("spec", "store", "guest", "host", "builder", "gateway", "egress"),
+    tuple(f"sandyard.{process.name}.__main__" for process in HOST_PROCESSES),
     ("dynamodb", "lambda", "logs", "s3", "secretsmanager"),
+    copied=("sandyard.guest",),
 )
 
 
@@ -67,7 +70,7 @@ def build_bundle(contents: Contents, target: Target) -> Bundle:
     pins = _PINS / f"{contents.name}.txt"
     libraries_id = _hash(Path(__file__).read_bytes(), pins.read_bytes(), repr((contents, target)).encode())
     libraries = cached(f"libraries-{libraries_id}.zip", lambda file: file.write(_libraries(pins, contents, target)))
-    sources = dict(_sources(contents))
+    sources = bundle_sources(contents.entry_points, contents.copied)
     bundle_id = _hash(libraries_id.encode(), *(name.encode() + b"\0" + sources[name] for name in sorted(sources)))
     path = cached(f"{contents.name}-{bundle_id}.zip", lambda file: file.write(_zipped(sources, libraries.read_bytes())))
     sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
@@ -76,15 +79,6 @@ def build_bundle(contents: Contents, target: Target) -> Bundle:
 
 def _hash(*parts: bytes) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()[:24]
-
-
-def _sources(contents: Contents) -> Iterator[tuple[str, bytes]]:
-    files = [_RUNTIME / "__init__.py"]
-    files += [file for name in contents.subpackages for file in (_RUNTIME / name).rglob("*") if file.is_file()]
-    for file in files:
-        name = file.relative_to(_RUNTIME.parent)
-        if not any(part.startswith(".") or part.endswith(("__pycache__", "~")) for part in name.parts):
-            yield name.as_posix(), file.read_bytes()
 
 
 def _libraries(pins: Path, contents: Contents, target: Target) -> bytes:
@@ -114,7 +108,11 @@ def _install(pins: Path, target: Target, folder: Path) -> None:
 def _is_needed(name: str, contents: Contents) -> bool:
     path = PurePosixPath(name)
     top, *below = path.parts
-    if top in ("bin", ".lock") or "__pycache__" in below or path.suffix in (".pyi", ".pyx", ".pxd", ".c", ".h"):
+    if (
+        top in ("bin", "Scripts", ".lock")
+        or "__pycache__" in below
+        or path.suffix in (".pyi", ".pyx", ".pxd", ".c", ".h")
+    ):
         return False
     if top.endswith(".dist-info"):
         return path.name not in _INSTALLER_FILES
@@ -124,11 +122,12 @@ def _is_needed(name: str, contents: Contents) -> bool:
 
 
 def _zipped(files: dict[str, bytes], onto: bytes = b"") -> bytes:
+    """Not compressed: zlib and zlib-ng deflate the same file differently, and another hash would roll the fleet."""
     content = io.BytesIO(onto)
     with zipfile.ZipFile(content, "a") as archive:
         for name in sorted(files):
             entry = zipfile.ZipInfo(name, _EPOCH)
             entry.create_system = 3
             entry.external_attr = 0o100644 << 16
-            archive.writestr(entry, files[name], zipfile.ZIP_DEFLATED, compresslevel=6)
+            archive.writestr(entry, files[name], zipfile.ZIP_STORED)
     return content.getvalue()

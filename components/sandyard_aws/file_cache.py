@@ -1,11 +1,12 @@
 """Files that are made once from their inputs, and kept outside the checkout."""
 
-import fcntl
 import os
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
+
+from filelock import FileLock
 
 from sandyard.spec.units import DAY
 
@@ -17,8 +18,7 @@ def cached(name: str, write: Callable[[BinaryIO], object]) -> Path:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "sandyard", "uploads")
     folder.mkdir(parents=True, exist_ok=True)
     path = folder / name
-    with (folder / ".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with FileLock(folder.with_suffix(".lock")):
         if not path.exists():
             partial = folder / ".partial"
             with partial.open("w+b") as file:

@@ -71,6 +71,7 @@ def _images_fit_the_instance_type(stack: Stack) -> Iterator[Mistake]:
                 show = str if resource == "cpus" else size_text
                 bigger = "fleet.disk" if resource == "disk" and not host.storage else "fleet.instance_type"
                 message = f"resources.{resource} is {show(wanted)}, and a {host.name} host can give {show(most)}"
+                message += ", since hosts run with SMT off" * (resource == "cpus")
                 yield Mistake(key("images", name), f"{message}; lower it, or choose a larger {bigger}")
 
 

@@ -19,7 +19,6 @@ from sandyard_aws.instance_type import InstanceType, kvm_instance_type
 from sandyard_aws.logs import written_log_group
 from sandyard_aws.network import allow_tcp_out
 
-_DEFAULT_DISK = 200 * GIB
 # gp3's own 125 MiB/s would take over half a minute to write 4 GiB of memory.
 _DISK_MIB_PER_SECOND, _DISK_IOPS = 500, 6000
 
@@ -41,7 +40,7 @@ class HostFleetArgs:
 
 
 def data_disk_size(config: FleetConfig, instance_type: InstanceType) -> int:
-    return instance_type.storage or config.disk or _DEFAULT_DISK
+    return instance_type.storage or config.data_volume(instance_type.memory)
 
 
 class HostFleet(Component):

@@ -1,9 +1,7 @@
 """The script that turns Ubuntu into a host, packed for Image Builder and for first boot."""
 
 import base64
-import gzip
 import hashlib
-import io
 import re
 import shlex
 import ssl
@@ -12,6 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+import deflate
 import jinja2
 import yaml
 from pydantic import AfterValidator, BeforeValidator, StringConstraints, field_validator, model_validator
@@ -235,11 +234,8 @@ def _yaml(document: dict[str, Any]) -> str:
 
 
 def _gzip(text: str) -> bytes:
-    # Unlike gzip.compress, GzipFile writes the same header on every Python and system.
-    packed = io.BytesIO()
-    with gzip.GzipFile(fileobj=packed, mode="wb", mtime=0) as file:
-        file.write(text.encode())
-    return packed.getvalue()
+    # Python's gzip gives other bytes with zlib-ng than with zlib, and other user data would roll the fleet.
+    return bytes(deflate.gzip_compress(text.encode(), 12))
 
 
 def _check_size(what: str, size: int, limit: int) -> None:

@@ -1,6 +1,7 @@
 """Packs an image's folder as a tar. The same files give the same bytes, whoever checked them out and when."""
 
 import hashlib
+import os
 import shutil
 import tarfile
 import tempfile
@@ -39,6 +40,9 @@ def _add(archive: tarfile.TarFile, entry: Entry) -> None:
         archive.addfile(header)
     else:
         status = entry.path.stat()
-        header.size, header.mode = status.st_size, 0o755 if status.st_mode & 0o100 else 0o644
         with entry.path.open("rb") as content:
+            # Windows has no executable bit, so a script or program is also known by how it starts.
+            is_program = content.read(4).startswith((b"#!", b"\x7fELF")) or (os.name != "nt" and status.st_mode & 0o100)
+            header.size, header.mode = status.st_size, 0o755 if is_program else 0o644
+            content.seek(0)
             archive.addfile(header, content)

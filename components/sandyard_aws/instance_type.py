@@ -19,7 +19,7 @@ class InstanceType:
     name: str
     architecture: str  # as uname says it
     is_metal: bool
-    cpus: int
+    cpus: int  # its cores: the host recipe turns SMT off
     memory: int
     storage: int  # of its own disks; 0 where it has none
 
@@ -38,5 +38,5 @@ def kvm_instance_type(name: str, opts: pulumi.InvokeOptions | None = None) -> In
         raise UnfitInstanceTypeError(f'got "{name}", which cannot run KVM; {fix}')
     storage = int(facts.total_instance_storage or 0) * 10**9
     return InstanceType(
-        name, architecture, facts.bare_metal, int(facts.default_vcpus), int(facts.memory_size) * MIB, storage
+        name, architecture, facts.bare_metal, int(facts.default_cores), int(facts.memory_size) * MIB, storage
     )

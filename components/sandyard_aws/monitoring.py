@@ -9,8 +9,8 @@ import pulumi_aws as aws
 
 from sandyard.spec import metrics
 from sandyard.spec.metrics import Metric
+from sandyard.spec.schedules import longest_gap
 from sandyard.spec.stack import AlarmsConfig, ImageConfig
-from sandyard.spec.stack_values import longest_gap
 from sandyard.spec.units import DAY
 from sandyard_aws.component import Component
 

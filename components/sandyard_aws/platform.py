@@ -20,6 +20,7 @@ from sandyard_aws.network import Network, NetworkArgs, Site
 from sandyard_aws.platform_settings import platform_settings
 from sandyard_aws.scheduler import Scheduler, SchedulerArgs
 from sandyard_aws.snapshot_pipeline import SnapshotPipeline, SnapshotPipelineArgs, seed_addresses
+from sandyard_aws.stack_config import require_provider_region
 from sandyard_aws.stack_policy import policy_of
 from sandyard_aws.storage import Storage, StorageArgs
 
@@ -43,6 +44,7 @@ class PlatformArgs:
 class Platform(Component):
     def __init__(self, name: str, args: PlatformArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Platform", name, following(args.stack.config.account, opts))
+        require_provider_region(args.stack, self.lookup())
         self.stack = args.stack
         self.policy = policy_of(args.stack)
         config = args.stack.config

@@ -9,12 +9,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pulumi
+import pulumi_aws as aws
 from pulumi.runtime.config import CONFIG, get_config_env
 
 from sandyard.spec.errors import ConfigError
 from sandyard.spec.stack import NAMESPACE
 from sandyard.spec.stack_checks import AWS_ONLY_CHECKS, CHECKS
-from sandyard.spec.stack_loading import Stack, load_stack
+from sandyard.spec.stack_loading import REGION_KEY, Stack, load_stack
 from sandyard_aws.account_checks import LOOKUP_CHECKS
 from sandyard_aws.host_checks import HOST_CHECKS
 from sandyard_aws.stack_policy import POLICY_CHECKS
@@ -37,6 +38,16 @@ def read_stack(namespace: str = NAMESPACE) -> Stack:
     except ConfigError as error:
         message = re.sub(rf"(?<!\S){NAMESPACE}:(?=\w)", f"{namespace}:", str(error))
         raise pulumi.RunError(f"Stack {pulumi.get_stack()}: {message}") from None
+
+
+def require_provider_region(stack: Stack, opts: pulumi.InvokeOptions) -> None:
+    """The stack's checks, allowlist and outputs are for its own region, so an explicit provider must be there too."""
+    region = aws.get_region(opts=opts).region
+    if region and region != stack.region:
+        raise pulumi.RunError(
+            f"Stack {pulumi.get_stack()}: {REGION_KEY} is {stack.region}, but the platform's AWS provider is in "
+            f"{region}; set both to the same region"
+        )
 
 
 def is_embedded_cloud(values: Mapping[str, object]) -> bool:

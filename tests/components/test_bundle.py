@@ -1,23 +1,89 @@
+import gzip
+import hashlib
+import io
 import re
+import shutil
 import subprocess
 import sys
 import zipfile
+import zlib
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 from uv import find_uv_bin
 
-import sandyard
-from sandyard_aws.bundle import HOST, LAMBDA, LAMBDA_TARGET, Target, build_bundle
+from sandyard_aws.bundle import HOST, LAMBDA, LAMBDA_TARGET, Target, _zipped, build_bundle
+from sandyard_aws.bundle_sources import RUNTIME, bundle_sources
 from sandyard_aws.file_cache import cached
+from sandyard_aws.host_recipe import HostRecipe, _gzip
 
-RUNTIME = Path(sandyard.__file__).parent
+TARGETS = pytest.mark.parametrize("contents", [LAMBDA, HOST], ids=lambda contents: contents.name)
 
 
-@pytest.mark.parametrize("contents", [LAMBDA, HOST], ids=lambda contents: contents.name)
+def sources(contents, root=RUNTIME):
+    return bundle_sources(contents.entry_points, contents.copied, root)
+
+
+@pytest.fixture
+def runtime(tmp_path):
+    shutil.copytree(RUNTIME / "sandyard", tmp_path / "sandyard", ignore=shutil.ignore_patterns("__pycache__"))
+    return tmp_path
+
+
+def edit(file, old, new):
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new, 1))
+
+
+def test_what_only_the_deployer_sees_and_its_line_ends_change_no_bundle(runtime):
+    spec = runtime / "sandyard/spec"
+    edit(spec / "stack.py", "The fewest hosts", "The least hosts")
+    edit(spec / "image.schema.json", "debian-13, or", "debian-13 or")
+    edit(spec / "credentials.py", 'description="The user name to send."', '\n description="Whom"\n " to send.",\n')
+    edit(runtime / "sandyard/cli/main.py", "Agent workspaces", "Workspaces")
+    for file in runtime.rglob("*.py"):
+        file.write_text(file.read_text(), newline="\r\n")
+    (runtime / "pydantic.py").write_text("")  # as in site-packages
+    assert [sources(each, runtime) == sources(each) for each in (HOST, LAMBDA)] == [True, True]
+
+
+def test_a_bundle_follows_imports_and_keeps_data_files_and_the_whole_guest(runtime):
+    package = runtime / "sandyard"
+    added = ["spec/late.py", "builder/data/archive.gpg", "guest/services/by_name.py"]
+    for name in [*added, "spec/unused.py", "cli/data.json"]:
+        (package / name).parent.mkdir(exist_ok=True)
+        (package / name).write_bytes(b"1\r\n")
+    edit(package / "spec/trace.py", "        return math", "        from . import late\n        return math")
+    edit(package / "spec/credentials.py", "max_length=500", "max_length=501")
+    before, after = sources(HOST), sources(HOST, runtime)
+    assert after.keys() - before.keys() == {f"sandyard/{name}" for name in added}
+    assert after["sandyard/builder/data/archive.gpg"] == b"1\r\n"
+    assert b"Field(min_length=1, max_length=501)" in after["sandyard/spec/credentials.py"]
+    assert not {"sandyard/spec/stack.py", "sandyard/scheduler/tick.py"} & after.keys()
+
+
+def test_every_module_that_a_host_or_a_function_starts_is_in_its_bundle(prod):
+    started = set(re.findall(r"-m (sandyard[\w.]*)", HostRecipe().setup_script()))
+    assert "sandyard.gateway" in started
+    host = {name.removesuffix(".py").removesuffix("/__main__").replace("/", ".") for name in sources(HOST)}
+    assert started <= host
+    handlers = {each["handler"].rpartition(".")[0] for each in prod.all("Function") if "s3Key" in each.inputs}
+    assert handlers == set(LAMBDA.entry_points)
+
+
+def test_no_input_to_pulumi_depends_on_the_deployers_zlib(monkeypatch):
+    for name in ("compress", "compressobj"):
+        monkeypatch.setattr(zlib, name, None)
+    assert zipfile.ZipFile(io.BytesIO(_zipped({"a": b"a" * 100}))).read("a") == b"a" * 100
+    assert HostRecipe().component_document()
+    text = "".join(f"echo {number**3}\n" for number in range(2000))
+    assert gzip.decompress(_gzip(text)).decode() == text
+    assert hashlib.sha256(_gzip(text)).hexdigest()[:16] == "257c384643741131"  # another would roll every fleet
+
+
+@TARGETS
 def test_a_bundle_keeps_the_model_of_every_service_that_its_code_calls(contents):
-    code = "".join(file.read_text() for name in contents.subpackages for file in (RUNTIME / name).rglob("*.py"))
+    code = "".join(content.decode() for name, content in sources(contents).items() if name.endswith(".py"))
     called = set(re.findall(r'\.client\(\s*"([a-z0-9-]+)"', code))
     assert "dynamodb" in called
     # The store has a module for secrets, which no Lambda function uses.
@@ -55,13 +121,12 @@ def test_two_builds_give_the_same_bytes_with_the_targets_wheels_and_nothing_need
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("contents", [LAMBDA, HOST], ids=lambda contents: contents.name)
-def test_a_bundle_holds_all_that_its_code_imports(contents, tmp_path):
+@TARGETS
+def test_every_entry_point_and_module_imports_from_the_bundle_alone(contents, tmp_path):
     with zipfile.ZipFile(build_bundle(contents, Target.this_machine()).path) as archive:
         archive.extractall(tmp_path)
-    own = [name for name in contents.subpackages if name != "spec"]
-    files = [file.relative_to(tmp_path) for name in own for file in (tmp_path / "sandyard" / name).rglob("[a-z]*.py")]
-    modules = ", ".join(".".join(file.with_suffix("").parts) for file in files)
+    files = [file.relative_to(tmp_path) for file in (tmp_path / "sandyard").rglob("[a-z]*.py")]
+    modules = ", ".join([*contents.entry_points, *(".".join(file.with_suffix("").parts) for file in files)])
     script = f"import boto3, {modules}; print(len([boto3.client(name) for name in {contents.services}]))"
     done = subprocess.run([sys.executable, "-S", "-E", "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.stdout.strip() == str(len(contents.services)), done.stderr

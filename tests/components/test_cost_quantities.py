@@ -25,6 +25,6 @@ def test_it_counts_what_is_made(stack, request):
 
 def test_it_knows_a_hosts_volumes(prod, public):
     root, data = (each["ebs"] for each in public.one("LaunchTemplate")["blockDeviceMappings"])
-    assert (root["volumeType"], data["volumeType"], data["volumeSize"]) == ("gp3", "gp3", cost_estimate.DATA_GIB)
+    assert (root["volumeType"], data["volumeType"], data["volumeSize"]) == ("gp3", "gp3", 200)
     assert (data["iops"], data["throughput"]) == (cost_estimate.DATA_IOPS, cost_estimate.DATA_MIB_PER_SECOND)
     assert len(prod.one("LaunchTemplate")["blockDeviceMappings"]) == 1

@@ -47,6 +47,23 @@ def test_the_same_files_pack_the_same_wherever_and_whenever_and_an_edit_does_not
     assert pack_folder(second).sha256 != packed.sha256
 
 
+def test_a_folder_packs_the_same_where_paths_ignore_case_and_files_have_no_executable_bit(tmp_path, monkeypatch):
+    folder = tmp_path / "image"
+    folder.mkdir()
+    (folder / "Zebra.csv").write_bytes(b"a\r\n")
+    (folder / "install").write_text("#!/bin/sh\n")
+    (folder / "install").chmod(0o755)
+    packed = pack_folder(folder)
+    (folder / "install").chmod(0o666)
+    monkeypatch.setattr("pathlib.PurePath.__lt__", lambda one, other: str(one).lower() < str(other).lower())
+    assert pack_folder(folder) == packed
+    with tarfile.open(packed.path) as archive:
+        assert [(each.name, each.mode, each.size) for each in archive] == [
+            ("Zebra.csv", 0o644, 3),
+            ("install", 0o755, 10),
+        ]
+
+
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [

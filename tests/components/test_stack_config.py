@@ -2,12 +2,14 @@ import random
 import shutil
 
 import pulumi
+import pulumi_aws as aws
 import pytest
 
 from sandyard.spec.mirrors import Mirrors
+from sandyard_aws.platform import Platform, PlatformArgs
 from sandyard_aws.stack_config import is_embedded_cloud, read_stack
 from tests.support.existing_vpc import existing_values
-from tests.support.pulumi_mocks import ROOT, run_program, stack_values
+from tests.support.pulumi_mocks import ROOT, Deployment, deploy, run_program, stack_values
 
 MIRRORS = {"debian": "https://mirror.test/debian", "ubuntu": "https://mirror.test/ubuntu"}
 SMALL = {"aws:region": "us-east-1", "sandyard:ingress": {"allow_from": ["10.0.0.0/8"], "tls": "off"}}
@@ -142,9 +144,9 @@ def test_a_file_without_mirrors_serves_only_where_its_builds_are_granted_this_ma
 
 
 def test_an_image_too_big_for_the_host_is_refused(root):
-    (root / "images/workspaces/base/image.yaml").write_text("resources: {cpus: 16, memory: 32GiB, disk: 300GiB}")
+    (root / "images/workspaces/base/image.yaml").write_text("resources: {cpus: 8, memory: 32GiB, disk: 300GiB}")
     message = refusal(root=root)
-    assert "resources.cpus is 16, and a m8i.2xlarge host can give 8" in message
+    assert "resources.cpus is 8, and a m8i.2xlarge host can give 4, since hosts run with SMT off" in message
     assert "resources.memory is 32GiB, and a m8i.2xlarge host can give 30.4GiB" in message
     assert (
         "resources.disk is 300GiB, and a m8i.2xlarge host can give 160GiB; lower it, or choose a larger fleet.disk"
@@ -197,3 +199,31 @@ def test_what_an_image_asks_for_must_be_granted(root):
     images["base"]["build_access"] = ["mirrors", "code"]
     granted = {"sandyard:images": images, "sandyard:egress": {"groups": {"code": ["git.test", "registry.test"]}}}
     assert run_program(read_stack, SMALL | granted, root=root).result.images["base"].repos
+
+
+@pytest.mark.parametrize(
+    ("fleet", "gib"),
+    [({}, 200), ({"instance_type": "m7g.metal"}, 1600), ({"instance_type": "m7g.metal", "disk": "300GiB"}, 300)],
+)
+def test_the_default_volume_follows_the_hosts_memory(fleet, gib):
+    _, data = deploy(SMALL | {"sandyard:fleet": fleet}).one("LaunchTemplate")["blockDeviceMappings"]
+    assert data["ebs"]["volumeSize"] == gib
+
+
+def test_a_provider_in_another_region_than_the_stacks_is_refused(monkeypatch):
+    usual = Deployment.call
+
+    def call(self, args):
+        is_elsewhere = args.token.endswith("getRegion") and "::europe::" in (args.provider or "")
+        return {"region": "eu-west-1"} if is_elsewhere else usual(self, args)
+
+    def program():
+        options = pulumi.ResourceOptions(providers=[aws.Provider("europe", region="eu-west-1")])
+        return Platform("sandyard", PlatformArgs(stack=read_stack()), options)
+
+    monkeypatch.setattr(Deployment, "call", call)
+    with pytest.raises(
+        pulumi.RunError, match="aws:region is us-east-1, but the platform's AWS provider is in eu-west-1"
+    ):
+        run_program(program, SMALL)
+    assert run_program(program, SMALL | {"aws:region": "eu-west-1"}).result.outputs["region"] == "eu-west-1"

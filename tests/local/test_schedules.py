@@ -24,6 +24,8 @@ def first_two(expression, zone="UTC"):
         ("cron(0 9 ? * MON-FRI *)", ["01-30 09:00", "02-02 09:00"]),
         ("cron(0 9 ? * sat-sun *)", ["01-31 09:00", "02-01 09:00"]),
         ("cron(0 0 L * ? *)", ["01-31 00:00", "02-28 00:00"]),
+        ("cron(0 0 LW * ? *)", ["01-30 00:00", "02-27 00:00"]),
+        ("cron(0 0 ? * L *)", ["01-31 00:00", "02-07 00:00"]),
         ("cron(0 0 1W * ? *)", ["02-02 00:00", "03-02 00:00"]),
         ("cron(0 0 ? * 6L *)", ["01-30 00:00", "02-27 00:00"]),
         ("cron(0 0 ? JUL,FEB TUE#2 *)", ["02-10 00:00", "07-14 00:00"]),
@@ -44,9 +46,9 @@ def test_cron_follows_its_time_zone():
         ("nightly", "is not rate"),
         ("rate(30 seconds)", "is not rate"),
         ("rate(0 days)", "is not rate"),
-        ("cron(0 3 * * *)", "expected 6"),
-        ("cron(0 3 * * * *)", "exactly one"),
-        ("cron(0 24 * * ? *)", "24 is not from 0 to 23"),
+        ("cron(0 3 * * *)", "six cron fields"),
+        ("cron(0 3 * * * *)", "for one kind of day"),
+        ("cron(0 24 * * ? *)", "Invalid hour value '24'"),
     ],
 )
 def test_what_aws_refuses_is_refused(expression, complaint):

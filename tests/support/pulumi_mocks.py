@@ -122,6 +122,7 @@ class Deployment(pulumi.runtime.Mocks):
                 "bareMetal": metal,
                 "supportedCpuFeatures": features,
                 "defaultVcpus": cpus,
+                "defaultCores": cpus // 2 if architecture == "x86_64" else cpus,
                 "memorySize": gib * 1024,
                 "totalInstanceStorage": storage,
             }

@@ -10,12 +10,13 @@ from sandyard.cli.prices import HOURS_A_MONTH, Price
 from sandyard.cli.project import granted_secrets
 from sandyard.spec import metrics
 from sandyard.spec.host import USABLE_DISK, usable_memory
+from sandyard.spec.schedules import longest_gap
 from sandyard.spec.stack_loading import Stack
-from sandyard.spec.stack_values import NEVER, longest_gap
+from sandyard.spec.stack_values import NEVER
 from sandyard.spec.units import GIB
 
 # What the components make. A test holds these to them.
-ROOT_GIB, DATA_GIB, DATA_IOPS, DATA_MIB_PER_SECOND = 30, 200, 6000, 500
+ROOT_GIB, DATA_IOPS, DATA_MIB_PER_SECOND = 30, 6000, 500
 PLATFORM_ALARMS = 8
 _DEFAULT_ZONES = 2
 _GP3_FREE_IOPS, _GP3_FREE_MIB_PER_SECOND = 3000, 125
@@ -50,8 +51,9 @@ class Estimate:
             raise CliError(f"the price table lacks {fleet.instance_type}; it has: {', '.join(prices.FAMILIES)}")
         family, vcpus = known
         own_disks = vcpus * family.disk_gb_per_vcpu * 10**9
-        data_volume = 0 if own_disks else fleet.disk or DATA_GIB * GIB
-        self._memory = usable_memory(vcpus * family.gib_per_vcpu * GIB)
+        memory = vcpus * family.gib_per_vcpu * GIB
+        data_volume = 0 if own_disks else fleet.data_volume(memory)
+        self._memory = usable_memory(memory)
         self._disk = int(USABLE_DISK * (own_disks or data_volume))
         if host_price is None:
             host_price = prices.DEARER_TYPES.get(fleet.instance_type, family.per_vcpu_hour * vcpus)
@@ -120,5 +122,5 @@ def _assumed(item: str, quantity: float, price: Price) -> Line:
 
 
 def _runs_a_month(schedule: str) -> float:
-    """At least: a cron counts by its longest gap, so one that fires several times a day counts as daily."""
+    """At least: a cron counts by its longest gap."""
     return HOURS_A_MONTH * 3600 / longest_gap(schedule)

@@ -43,7 +43,7 @@ def folder_entries(folder: Path) -> list[Entry]:
 def _walk(root: Path, folder: Path) -> Iterator[Entry]:
     if len(folder.relative_to(root).parts) > MAX_DEPTH:
         raise _refusal(folder, f"is nested deeper than the limit of {MAX_DEPTH} folders")
-    for path in sorted(folder.iterdir()):
+    for path in sorted(folder.iterdir(), key=lambda path: path.name):  # Windows would sort paths without regard to case
         name = path.relative_to(root).as_posix()
         if path.name in _LITTER or name == IMAGE_FILE:
             continue
@@ -51,7 +51,7 @@ def _walk(root: Path, folder: Path) -> Iterator[Entry]:
             target = Path(os.path.realpath(path))
             if not target.is_relative_to(root) or not os.path.exists(target):
                 raise _refusal(path, "is a link to something that is not in the image's folder; copy it in")
-            yield Entry(name, path, os.path.relpath(target, folder))
+            yield Entry(name, path, Path(os.path.relpath(target, folder)).as_posix())
         elif path.is_dir():
             yield Entry(name, path)
             yield from _walk(root, path)

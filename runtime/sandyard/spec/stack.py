@@ -10,6 +10,7 @@ from sandyard.spec.credentials import Credential
 from sandyard.spec.egress import EgressConfig
 from sandyard.spec.host import DriverName
 from sandyard.spec.mirrors import MIRRORS_GROUP, Mirrors
+from sandyard.spec.schedules import longest_gap
 from sandyard.spec.source_folder import IMAGE_FILE
 from sandyard.spec.stack_account import AccountConfig, IngressConfig, NetworkConfig
 from sandyard.spec.stack_values import (
@@ -24,7 +25,6 @@ from sandyard.spec.stack_values import (
     Tidied,
     TopicArn,
     VersionName,
-    longest_gap,
 )
 from sandyard.spec.trace import TraceSettings
 from sandyard.spec.units import DAY, GIB, TIB, Duration, Size
@@ -100,7 +100,8 @@ class FleetConfig(Written):
         default=None,
         ge=12 * GIB,  # the smallest gp3 volume that may have the IOPS that we provision
         le=16 * TIB,
-        description="The gp3 volume for workspaces, on a type without disks of its own; by default `200GiB`.",
+        description="The gp3 volume for workspaces, on a type without disks of its own; by default 200 GiB "
+        "for each 32 GiB of memory, and 200 GiB at least.",
     )
     rollout: RolloutConfig = Field(default=RolloutConfig(), description="How outdated hosts are replaced.")
     ami: AmiConfig = Field(default=AmiConfig(), description="The hosts' machine image.")
@@ -109,6 +110,10 @@ class FleetConfig(Written):
         description="Your copy of the makers' release. "
         "`{version}` and `{arch}` are filled in, and the checksum still applies.",
     )
+
+    def data_volume(self, memory: int) -> int:
+        """The bytes of EBS for workspaces, on a type with that much memory and no disks of its own."""
+        return self.disk or min(max(200, memory * 200 // (32 * GIB)) * GIB, 16 * TIB)
 
 
 class WarmPool(Written):

@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BeforeValidator
 
 from sandyard.spec.address_plan import check_vpc_range, check_zone
 from sandyard.spec.host import EGRESS_ADDRESS, WORKSPACE_NETWORK
-from sandyard.spec.units import DAY, parse_duration
+from sandyard.spec.schedules import check_schedule
 
 NEVER = "never"
 
@@ -84,35 +84,7 @@ def _s3_folder(value: str) -> str:
 
 
 def _schedule_or_never(value: str) -> str:
-    return NEVER if tidy(value) == NEVER else _schedule(value)
-
-
-def longest_gap(schedule: str) -> int:
-    """Seconds between two runs, at most."""
-    kind, *fields = re.split(r"[( )]", schedule)
-    if kind == "rate":
-        return parse_duration(fields[0] + fields[1])
-    day_of_month, month, day_of_week = fields[2:5]
-    if month != "*":
-        return 366 * DAY
-    if "#5" in day_of_week:  # a fifth Monday, say, may be 17 weeks after the last
-        return 119 * DAY
-    if re.match(r"(29|30|31)\b", day_of_month.removesuffix("W")):  # not every month has one
-        return 65 * DAY
-    if day_of_month not in ("*", "?") or re.search("[#L]", day_of_week):
-        return 35 * DAY
-    return DAY if day_of_week in ("*", "?") else 7 * DAY
-
-
-def _schedule(value: str) -> str:
-    text = " ".join(value.split())
-    if match := re.fullmatch(r"(?i)rate ?\( ?([1-9][0-9]{0,3}) ?(minute|hour|day)s? ?\)", text):
-        return f"rate({match[1]} {match[2].lower()}{'' if match[1] == '1' else 's'})"
-    match = re.fullmatch(r"(?i)cron ?\(([\w*?,/# -]+)\)", text, re.ASCII)
-    fields = match[1].split() if match else []
-    if len(fields) != 6 or (fields[2] == "?") == (fields[4] == "?"):
-        raise ValueError("expected rate(7 days), or six cron fields with ? for one kind of day: cron(0 2 * * ? *)")
-    return f"cron({' '.join(fields)})"
+    return NEVER if tidy(value) == NEVER else check_schedule(value)
 
 
 Tidied = BeforeValidator(tidy)
@@ -127,7 +99,7 @@ PolicyArn = Annotated[
 ]
 VpcId = Annotated[str, matching(r"vpc-[0-9a-f]{1,17}", "a VPC's id, such as vpc-0abc1234"), Tidied]
 SubnetId = Annotated[str, matching(r"subnet-[0-9a-f]{1,17}", "a subnet's id, such as subnet-0abc1234"), Tidied]
-Schedule = Annotated[str, AfterValidator(_schedule)]
+Schedule = Annotated[str, AfterValidator(check_schedule)]
 ScheduleOrNever = Annotated[str, AfterValidator(_schedule_or_never)]
 S3Folder = Annotated[str, AfterValidator(_s3_folder)]
 VersionName = Annotated[str, matching(r"[0-9a-z][0-9a-z-]{0,39}", "a version as `sandyard image list` shows it")]
