@@ -10,8 +10,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import boto3
-
 from sandyard.local.cloud import LocalCloud
 from sandyard.local.environment import PROJECT, STACK
 from sandyard.local.errors import CloudError
@@ -33,12 +31,9 @@ def run_preview(stack: str, stack_file: Path, scratch: Path) -> subprocess.Compl
             ["pulumi", "--non-interactive", *arguments], env=environment, capture_output=True, text=True
         )
 
-    def client(service: Any, region: str) -> Any:
-        return boto3.Session("local", "local", region_name=region).client(service, endpoint_url=cloud.status().endpoint)
-
     try:
         cloud.up(hosts=False)
-        copy.write_text(with_stand_ins(text, client))
+        copy.write_text(with_stand_ins(text, cloud.client))
         if stack != STACK and (made := pulumi("stack", "init", stack, "--no-select", "--cwd", scratch)).returncode:
             return made
         return pulumi("preview", "--json", "--config-file", copy)

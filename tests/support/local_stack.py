@@ -26,7 +26,7 @@ COMMAND_SECONDS = 600
 
 def session_for(cloud: LocalCloud, region="us-east-1"):
     """A boto3 session whose clients call `cloud`."""
-    session = boto3.Session("local", "local", region_name=region)
+    session = boto3.Session("local", "local", cloud.token, region_name=region)
     client, endpoint = session.client, cloud.status().endpoint
     session.client = lambda service_name, **options: client(service_name, **{**options, "endpoint_url": endpoint})
     return session

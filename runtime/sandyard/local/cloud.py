@@ -15,10 +15,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sandyard.local import cgroups, linux, repositories, vpc
-from sandyard.local.environment import client_variables, write_client_files
+from sandyard.local.environment import DEFAULT_REGION, PERSON, client_variables, write_client_files
 from sandyard.local.errors import CloudError
 from sandyard.local.state import Record, State, default_directory, default_host_cache
 
@@ -79,9 +79,21 @@ class LocalCloud:
         served = {f"http://{repositories.HOST}/{path.name}": path for path in sorted(self.state.repositories.iterdir())}
         return Status(True, self.state.root, f"http://127.0.0.1:{record.port}", record.pid, hosts, served)
 
-    def environment(self) -> dict[str, str]:
-        """The variables with which plain `pulumi` and boto3 use this cloud."""
-        return client_variables(self.state, self._require_running().port)
+    def environment(self, caller: str | None = None) -> dict[str, str]:
+        """The variables with which plain `pulumi` and boto3 use this cloud, optionally as an IAM role or user."""
+        return client_variables(self.state, self._require_running(), caller)
+
+    @property
+    def token(self) -> str:
+        """The session token that this cloud asks of every call."""
+        return self._require_running().token
+
+    def client(self, service: Any, region: str = DEFAULT_REGION, caller: str = PERSON, **options: Any) -> Any:
+        """A boto3 client of this cloud."""
+        import boto3  # slow to import, and most commands make no client
+
+        session = boto3.Session(caller, "local", self.token, region)
+        return session.client(service, **options | {"endpoint_url": self.status().endpoint})
 
     @contextmanager
     def serve(self, name: str, port: int) -> Iterator[tuple[socket.socket, str]]:
@@ -184,6 +196,7 @@ class LocalCloud:
             time.sleep(0.02)
 
     def _start(self, hosts: bool, examples: list[Path]) -> None:
+        self.state.root.chmod(0o700)  # it holds the token, and may have been made by someone else
         waiting, ready = socket.socketpair()
         with waiting, ready, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             self.state.write(

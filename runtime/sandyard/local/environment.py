@@ -5,23 +5,23 @@ import os
 import sys
 from pathlib import Path
 
-from sandyard.local.state import DIRECTORY_VARIABLE, State
+from sandyard.local.state import DIRECTORY_VARIABLE, Record, State
 
 PROJECT, STACK, PASSPHRASE = "sandyard", "local", "local"
 PROFILE = "sandyard-local"
 DEFAULT_REGION = "us-east-1"
-PERSON = "local"
+PERSON = "local"  # the account's administrator, whom no policy limits
 
 
-def aws_variables(endpoint: str, region: str, caller: str = PERSON) -> dict[str, str]:
-    """The key's id tells the cloud who is calling: a role's name, for a function or a host."""
+def aws_variables(endpoint: str, region: str, caller: str = PERSON, *, token: str) -> dict[str, str]:
+    """The cloud's token admits a call. The key's id says who makes it, as the name of an IAM role or user."""
     return {
         "AWS_ENDPOINT_URL": endpoint,
         "AWS_REGION": region,
         "AWS_DEFAULT_REGION": region,
         "AWS_ACCESS_KEY_ID": caller,
         "AWS_SECRET_ACCESS_KEY": "local",
-        "AWS_SESSION_TOKEN": "local",
+        "AWS_SESSION_TOKEN": token,
         "AWS_EC2_METADATA_DISABLED": "true",
     }
 
@@ -36,18 +36,23 @@ def write_client_files(state: State) -> None:
     stack.write_text(json.dumps({"version": 3, "checkpoint": {"stack": f"organization/{PROJECT}/{STACK}"}}))
 
 
-def client_variables(state: State, port: int) -> dict[str, str]:
-    """To be laid over this process's environment. Nothing needs unsetting: what could mislead is overridden."""
-    endpoint = f"http://127.0.0.1:{port}"
+def client_variables(state: State, record: Record, caller: str | None = None) -> dict[str, str]:
+    """To be laid over this process's environment. Nothing needs unsetting: what could mislead is overridden.
+
+    With no `caller`, a process that already has this cloud's credentials stays who it is.
+    """
+    endpoint = f"http://127.0.0.1:{record.port}"
+    if caller is None and os.environ.get("AWS_SESSION_TOKEN") == record.token:
+        caller = os.environ.get("AWS_ACCESS_KEY_ID")
     programs = str(Path(sys.executable).parent)
     path = [entry for entry in os.environ.get("PATH", os.defpath).split(os.pathsep) if entry != programs]
     variables = {
         **{name: endpoint for name in os.environ if name.startswith("AWS_ENDPOINT_URL_")},
         **{name: "false" for name in os.environ if name == "AWS_IGNORE_CONFIGURED_ENDPOINT_URLS"},
-        **aws_variables(endpoint, DEFAULT_REGION),
+        **aws_variables(endpoint, DEFAULT_REGION, caller or PERSON, token=record.token),
         # S3 Control's clients put the account id in front of the host, which an address cannot take.
-        "AWS_ENDPOINT_URL_S3_CONTROL": f"http://localhost:{port}",
-        "AWS_SECURITY_TOKEN": "local",
+        "AWS_ENDPOINT_URL_S3_CONTROL": f"http://localhost:{record.port}",
+        "AWS_SECURITY_TOKEN": record.token,
         "AWS_PROFILE": PROFILE,
         "AWS_DEFAULT_PROFILE": PROFILE,
         "AWS_CONFIG_FILE": str(state.aws_config),

@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import hashlib
 import logging
+import os
 import shutil
 import subprocess
 import sys
@@ -93,6 +94,7 @@ class Fleet:
             *(sys.executable, "-P", "-m", host_init.__name__),
             *(directory, bundle, self._record.host_cache, self._state.logs, endpoint, instance.role),
             stdin=subprocess.DEVNULL,
+            env=os.environ | {"AWS_SESSION_TOKEN": self._record.token},  # any user could read an argument
         )
         try:
             status = await process.wait()

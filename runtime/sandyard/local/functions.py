@@ -87,9 +87,9 @@ class Worker:
 class Pool:
     """Starts one worker at a time, while callers are waiting: a burst of cold starts would swamp a small machine."""
 
-    def __init__(self, function: Function, state: State, endpoint: str) -> None:
+    def __init__(self, function: Function, state: State, endpoint: str, token: str) -> None:
         self.function = function
-        self._state, self._endpoint = state, endpoint
+        self._state, self._endpoint, self._token = state, endpoint, token
         self._idle: list[Worker] = []
         self._waiting: list[asyncio.Future[Worker | Outcome]] = []
         self._busy = 0
@@ -152,7 +152,7 @@ class Pool:
             "LANG": "C.UTF-8",
             "TZ": ":UTC",
             **function.variables,
-            **aws_variables(self._endpoint, function.region, function.role),
+            **aws_variables(self._endpoint, function.region, function.role, token=self._token),
             "AWS_LAMBDA_FUNCTION_NAME": function.name,
             "AWS_LAMBDA_FUNCTION_VERSION": "$LATEST",
             "AWS_LAMBDA_FUNCTION_MEMORY_SIZE": str(function.memory),
@@ -178,8 +178,8 @@ class Pool:
 
 
 class Functions:
-    def __init__(self, state: State, endpoint: str) -> None:
-        self._state, self._endpoint = state, endpoint
+    def __init__(self, state: State, endpoint: str, token: str) -> None:
+        self._state, self._endpoint, self._token = state, endpoint, token
         self._pools: dict[str, Pool] = {}
 
     def reconcile(self, functions: dict[str, Function]) -> None:
@@ -187,7 +187,7 @@ class Functions:
             if pool.function != functions.get(arn):
                 self._pools.pop(arn).retire()
         for arn in functions.keys() - self._pools.keys():
-            self._pools[arn] = Pool(functions[arn], self._state, self._endpoint)
+            self._pools[arn] = Pool(functions[arn], self._state, self._endpoint, self._token)
 
     def invoke(self, arn: str, event: Any) -> asyncio.Future[Outcome]:
         """Runs to its end whether or not the result is awaited."""

@@ -111,7 +111,7 @@ def main() -> None:
     use_vpc_resolver()
     expose_interpreter()
     variables = {
-        **aws_variables(endpoint, config.region, caller=role),
+        **aws_variables(endpoint, config.region, caller=role, token=os.environ["AWS_SESSION_TOKEN"]),
         "PATH": linux.SYSTEM_PATH,
         "LANG": "C.UTF-8",
         "SSL_CERT_FILE": str(CONFIG_DIR / TRUST_FILE),

@@ -32,7 +32,7 @@ class Cloud:
     def __init__(self, state: State, record: Record, machine_network: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._machine_network = machine_network
-        self._functions = Functions(state, f"http://127.0.0.1:{record.port}")
+        self._functions = Functions(state, f"http://127.0.0.1:{record.port}", record.token)
         self._targets = Targets()
         self._balancers = Balancers(self._functions, self._targets)
         self._schedules = TaskPerItem(partial(keep_firing, self._functions))
@@ -93,7 +93,7 @@ def serve(state: State, record: Record, machine_network: int, listener: socket.s
         cloud = Cloud(state, record, machine_network)
         # The second socket is in the VPC's namespace, for hosts and functions.
         listeners = [listener, socket.create_server(("", record.port), backlog=1024)]
-        Api(cloud.account, cloud.invoke, Faults(state.faults), Calls(state.calls)).start(listeners)
+        Api(cloud.account, cloud.invoke, Faults(state.faults), Calls(state.calls), record.token).start(listeners)
         with ready, suppress(BrokenPipeError):
             ready.send(b"1")
         await cloud.keep_draining()

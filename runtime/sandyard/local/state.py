@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from sandyard.local.errors import CloudError
 from sandyard.spec.base import Stored
@@ -21,6 +22,8 @@ class Record(Stored):
     identity: str | None = None
     starts_hosts: bool = True
     host_cache: Path
+    # Every call must carry it as its session token, since any user of the machine can reach the port.
+    token: str = Field(default_factory=secrets.token_hex)
 
 
 def _user_directory(variable: str, default: str) -> Path:

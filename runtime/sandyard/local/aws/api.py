@@ -17,19 +17,21 @@ from sandyard.local.aws.invoke import INVOKE_PATH, Invoker, invoke
 from sandyard.local.aws.quotas import answer_about_quota
 from sandyard.local.aws.replays import Replays
 from sandyard.local.aws.shim.services import Shim
-from sandyard.local.aws.wire import error_for, scope_of
+from sandyard.local.aws.wire import error_for, has_token, path_style, scope_of
 from sandyard.local.faults import Faults
 
 # In the order that a first `pulumi up` needs them. Each takes up to a second to load.
 PRELOADED = ("sts", "ec2", "ssm", "iam", "s3", "s3control", "dynamodb", "logs", "elbv2", "lambda", "autoscaling")
 THREADS = 48
+NO_TOKEN = 'These are not the credentials of this local cloud. Run: eval "$(sandyard env)"'
 
 log = logging.getLogger(__name__)
 
 
 class Api:
-    def __init__(self, account: Account, invoker: Invoker, faults: Faults, calls: Calls) -> None:
+    def __init__(self, account: Account, invoker: Invoker, faults: Faults, calls: Calls, token: str) -> None:
         self._account, self._invoker, self._faults, self._calls = account, invoker, faults, calls
+        self._token = token
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._shim = Shim(FirewallEndpoints)
         self._replays = Replays()
@@ -52,7 +54,10 @@ class Api:
         threading.Thread(target=self._preload, name="preload", daemon=True).start()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        request = Request(environ, populate_request=False)
+        request = Request(path_style(environ), populate_request=False)
+        if not has_token(request, self._token):
+            refusal = error_for(request, scope_of(request)[1], "InvalidClientTokenId", NO_TOKEN, 403)
+            return refusal(environ, start_response)
         return self._faults.apply(request, lambda: self._answer(request))(environ, start_response)
 
     def _answer(self, request: Request) -> Response:

@@ -1,7 +1,9 @@
 """What the API's parts share about requests and errors on the wire."""
 
+import hmac
 import json
 import re
+from typing import Any
 from xml.sax.saxutils import escape
 
 from werkzeug import Request, Response
@@ -11,9 +13,25 @@ from sandyard.local.environment import DEFAULT_REGION, PERSON
 CREDENTIAL = re.compile(r"Credential=(?P<key_id>[^/]*)/\d+/(?P<region>[^/]+)/(?P<service>[^/]+)/")
 ACCOUNT_ID = "123456789012"
 
+_BUCKET_HOST = re.compile(r"(?P<bucket>.+)\.s3(\.dualstack)?(\.[a-z0-9-]+)?\.amazonaws\.com(:\d+)?")
+_XML_SERVICES = ("cloudfront", "route53")  # S3 and the query protocol aside
+
+
+def path_style(environ: dict[str, Any]) -> dict[str, Any]:
+    """The same request, with the bucket of a virtual-hosted S3 call moved from its host name into its path."""
+    if not (host := _BUCKET_HOST.fullmatch(environ.get("HTTP_HOST", ""))):
+        return environ
+    paths = {name: f"/{host['bucket']}{environ[name]}" for name in ("PATH_INFO", "REQUEST_URI")}
+    return environ | paths | {"HTTP_HOST": "localhost"}
+
+
+def has_token(request: Request, token: str) -> bool:
+    given = request.headers.get("X-Amz-Security-Token", "")
+    return hmac.compare_digest(given.encode(), token.encode())
+
 
 def scope_of(request: Request) -> tuple[str, str]:
-    """The region and service that the request was signed for. Only S3 takes presigned and anonymous ones."""
+    """The region and service that the request was signed for."""
     signed = CREDENTIAL.search(request.headers.get("Authorization", ""))
     return (signed["region"], signed["service"]) if signed else (DEFAULT_REGION, "s3")
 
@@ -32,13 +50,13 @@ def json_error(status: int, code: str, message: str) -> Response:
     return Response(body, status, {"X-Amzn-ErrorType": code}, content_type="application/json")
 
 
-def error_for(request: Request, service: str, code: str, message: str) -> Response:
-    """A 400 in the service's own protocol."""
+def error_for(request: Request, service: str, code: str, message: str, status: int = 400) -> Response:
+    """An error in the service's own protocol."""
     error = f"<Error><Code>{code}</Code><Message>{escape(message)}</Message></Error>"
     if service == "ec2":
         error = f"<Response><Errors>{error}</Errors></Response>"
-    elif request.mimetype == "application/x-www-form-urlencoded":
+    elif request.mimetype == "application/x-www-form-urlencoded" or service in _XML_SERVICES:
         error = f"<ErrorResponse>{error}</ErrorResponse>"
     elif service != "s3":
-        return json_error(400, code, message)
-    return Response(error, 400, content_type="text/xml")
+        return json_error(status, code, message)
+    return Response(error, status, content_type="text/xml")
