@@ -28,6 +28,7 @@ test: lint ## Lint, types and every test
 	tools/install-packages stack test
 	tools/pulumi/install
 	tools/install-actionlint
+	tools/iam/install
 	$(BIN)/pytest $(TWO_AT_ONCE) --durations=10
 
 check: lint ## The quick part of `make test`

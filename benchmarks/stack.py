@@ -20,7 +20,7 @@ def deployed_stack() -> Any:
     folder = held.enter_context(tempfile.TemporaryDirectory())
     # After the folder's own clean-up, so that it runs before it: the cloud cannot be stopped without its files.
     atexit.register(held.close)
-    stack = held.enter_context(Deployment(Path(folder), quiet=True))
+    stack = held.enter_context(Deployment(Path(folder), quiet=True, enforce_iam=False))
     stack.deploy()
     os.environ.update(stack.sdk_variables)
     return stack

@@ -23,7 +23,7 @@ from tests.support.deployment import Deployment, output
 from tests.support.local_fleet import LocalFleet
 from tests.support.local_host import PROCESSES
 from tests.support.local_stack import REPOSITORY
-from tests.support.recorded_calls import refused_calls
+from tools.iam.enforcement import RefusedError
 
 CLIENTS = 4
 ROUNDS_PER_KILL = 12
@@ -62,7 +62,10 @@ class Soak:
             self.problems.append(f"time ran out before round {self._rounds}")
         self._check_memory()
         self._check_leaks(disk)
-        self.problems += [f"its role's policy would refuse: {call}" for call in refused_calls(self._fleet.stack)]
+        try:
+            self._fleet.stack.iam.check()
+        except RefusedError as refused:
+            self.problems.append(str(refused))
 
     def _round(self, number):
         if time.monotonic() > self._deadline:

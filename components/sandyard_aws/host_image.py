@@ -133,7 +133,8 @@ class HostImage(Component):
     def _infrastructure(self, args: HostImageArgs) -> imagebuilder.InfrastructureConfiguration:
         name = f"{self.name}-ami-build"
         self.build_role = iam.service_role(self, "ami-build", "ec2")
-        policies = self._attach(self.build_role, ["EC2InstanceProfileForImageBuilder", "AmazonSSMManagedInstanceCore"])
+        managed = self._attach(self.build_role, ["EC2InstanceProfileForImageBuilder", "AmazonSSMManagedInstanceCore"])
+        policies = [*managed, self._limit_parameter_reads()]
         profile = aws.iam.InstanceProfile(name, role=self.build_role.name, opts=self.child())
         self.security_group = aws.ec2.SecurityGroup(
             name, vpc_id=args.vpc_id, description="Builds the sandyard host AMI", opts=self.child()
@@ -151,6 +152,13 @@ class HostImage(Component):
             ),
             opts=self.child(depends_on=policies),
         )
+
+    def _limit_parameter_reads(self) -> aws.iam.RolePolicy:
+        """Systems Manager's policy would let a build read every parameter in the account, secrets included."""
+        own = iam.arn(self, "ssm", f"parameter/imagebuilder/{self._family}/*")
+        public = pulumi.Output.format("arn:{}:ssm:*::parameter/aws/service/*", iam.partition(self))
+        only_those = iam.deny_except(["ssm:GetParameter", "ssm:GetParameters"], [own, public])
+        return iam.grant(self, self.build_role, "limit-parameters", only_those)
 
     def _distribution(self) -> imagebuilder.DistributionConfiguration:
         distribution: imagebuilder.DistributionConfigurationDistributionArgsDict = {

@@ -28,6 +28,11 @@ def within_partitions(patterns: Sequence[str]) -> dict[str, Any]:
     return {"ForAllValues:StringLike": {"dynamodb:LeadingKeys": list(patterns)}}
 
 
+def deny_except(actions: Sequence[str], resources: Sequence[pulumi.Input[str]]) -> Statement:
+    """Narrows what a managed policy allows on every resource."""
+    return {"Effect": "Deny", "Action": list(actions), "NotResource": list(resources)}
+
+
 def deny_everyone(
     actions: Sequence[str], resources: Sequence[pulumi.Input[str]], condition: Mapping[str, Any]
 ) -> Statement:

@@ -3,15 +3,16 @@
 import json
 
 import pytest
+from moto.iam.aws_managed_policies import aws_managed_policies_data
 
 from sandyard.spec.settings import GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.snapshots import COLLECTION_KEY, MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX
 from sandyard.spec.table import TEAM_INDEX
 from sandyard.spec.trace import ARCHIVE_PREFIX, OPEN_PREFIX, SEGMENTS_PREFIX
 from sandyard_aws.stack_policy import ROOM_FOR_SECRETS
-from tests.support.iam import Call, Role, listed, resource_types, statements_in
+from tests.support.iam import Call, Role, document_of, listed, mistakes_in, resource_types, statements_in
 from tests.support.pulumi_mocks import ACCOUNT, allowed
-from tests.support.recorded_calls import deployer_policies
+from tools.iam.enforcement import DEPLOYER, OPERATOR, published_policies
 
 IF_NEW = {"s3:if-none-match": ["*"]}
 ITEM_ACTIONS = [
@@ -54,7 +55,50 @@ def test_every_action_is_named_and_exists_and_only_what_takes_no_resource_is_all
     policies = prod.all("RolePolicy") + existing.all("RolePolicy")
     for statement in (each for policy in policies for each in statements_in(policy["policy"])):
         for action in listed(statement["Action"]):
-            assert ("*" in statement["Resource"]) == (not resource_types(action)), statement
+            assert ("*" in statement.get("Resource", [])) == (not resource_types(action)), statement
+
+
+def test_every_policy_has_only_actions_and_condition_keys_that_aws_has(prod, existing, public):
+    places = [
+        ("RolePolicy", "policy", "identity"),
+        ("Role", "assumeRolePolicy", "trust"),
+        ("BucketPolicy", "policy", "resource"),
+        ("VpcEndpoint", "policy", "endpoint"),
+    ]
+    for resource, field, kind in places:
+        policies = {each[field] for deployment in (prod, existing, public) for each in deployment.all(resource)}
+        assert policies
+        assert [mistake for policy in policies for mistake in mistakes_in(policy, kind)] == []
+
+
+@pytest.mark.parametrize(
+    ("action", "key", "mistake"),
+    [
+        ("s3:HeadObject", "aws:SecureTransport", "AWS has no action s3:HeadObject"),
+        ("s3:Fetch*", "aws:SecureTransport", "AWS has no action s3:Fetch*"),
+        ("s3:GetObject", "aws:SecureTransfer", "AWS has no condition key aws:SecureTransfer"),
+        ("dynamodb:GetItem", "dynamodb:LeadingKey", "AWS has no condition key dynamodb:LeadingKey"),
+        ("s3:GetObject", "s3:prefix", "s3:GetObject has no condition key s3:prefix"),
+    ],
+)
+def test_a_made_up_action_or_condition_key_is_found(action, key, mistake):
+    statement = {"Effect": "Allow", "Action": action, "Resource": "*", "Condition": {"Null": {key: "false"}}}
+    assert mistakes_in(document_of([statement])) == [mistake]
+
+
+def test_an_ami_build_reads_no_parameter_but_its_own_and_the_public_ones(prod):
+    build, managed = role(prod, "ami-build"), json.loads(aws_managed_policies_data)
+    for attachment in prod.all("RolePolicyAttachment"):
+        if "-ami-build-" in attachment.name:
+            build.statements += statements_in(managed[attachment["policyArn"].rpartition("/")[2]]["Document"])
+    ours = f"arn:aws:ssm:us-east-1:{ACCOUNT}:parameter"
+    for action in ("ssm:GetParameter", "ssm:GetParameters"):
+        assert build.may(Call(action, ours + prod.one("Parameter")["name"]))
+        assert build.may(Call(action, "arn:aws:ssm:us-east-1::parameter/aws/service/canonical/ubuntu"))
+        assert not build.may(Call(action, f"{ours}/payments/database-password"))
+        assert not build.may(Call(action, f"{ours}/imagebuilder/another-stacks/pointer"))
+    for action in ("ssm:GetParametersByPath", "ssm:GetParameterHistory"):
+        assert not build.may(Call(action, f"{ours}/payments"))
 
 
 def test_a_host_can_neither_create_nor_read_an_api_key(prod, host, on_items):
@@ -112,11 +156,33 @@ def test_the_hosts_role_leaves_the_room_that_preview_promises_to_secrets(prod):
     assert len("".join(others).replace(" ", "")) + ROOM_FOR_SECRETS < 10_240
 
 
-def test_the_deployers_policies_fit_iam_and_scope_only_actions_that_take_a_resource():
-    policies = deployer_policies()
-    assert len(policies) == 3
+@pytest.mark.parametrize("user", [DEPLOYER, OPERATOR])
+def test_the_published_policies_fit_iam_and_scope_only_actions_that_take_a_resource(user):
+    policies = published_policies(user)
+    assert 1 <= len(policies) <= 10
     for policy in policies.values():
-        assert len(json.dumps(policy, separators=(",", ":"))) <= 6144
+        assert mistakes_in(policy) == []
+        assert len(json.dumps(json.loads(policy), separators=(",", ":"))) <= 6144
         for statement in statements_in(policy):
             unscoped = [action for action in statement["Action"] if not resource_types(action)]
             assert statement["Resource"] == "*" or not unscoped
+
+
+def test_the_operator_reads_no_secret_or_disk_and_changes_only_keys_and_releases():
+    operator, account = Role.published(OPERATOR), f"us-east-1:{ACCOUNT}"
+    secret = f"arn:aws:secretsmanager:{account}:secret:"
+    assert operator.may(Call("secretsmanager:PutSecretValue", f"{secret}sandyard/api-AbCdEf"))
+    assert not operator.may(Call("secretsmanager:GetSecretValue", f"{secret}sandyard/api-AbCdEf"))
+    assert not operator.may(Call("secretsmanager:PutSecretValue", f"{secret}payments/database-AbCdEf"))
+    assert operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{ARCHIVE_PREFIX}x"))
+    assert not operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{PACKS_PREFIX}x"))
+    assert not any(operator.may(Call(f"s3:{each}")) for each in ("PutObject", "DeleteObject"))
+
+    def may_write(partition):
+        table, context = f"arn:aws:dynamodb:{account}:table/sandyard-1", {"dynamodb:LeadingKeys": [partition]}
+        return any(operator.may(Call(f"dynamodb:{each}Item", table, context)) for each in ("Put", "Update", "Delete"))
+
+    assert list(filter(may_write, ["key#a", "releases", "workspace#a", "builds#base", "hosts"])) == [
+        "key#a",
+        "releases",
+    ]

@@ -11,6 +11,7 @@ from e2b import Sandbox
 
 from tests.support.deployment import output
 from tests.support.waiting import eventually
+from tools.iam.enforcement import OPERATOR
 
 PIPES = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
@@ -20,7 +21,8 @@ def start(platform):
     started = []
 
     def start(*arguments, **streams):
-        started.append(subprocess.Popen(["sandyard", *arguments], env=platform.environment(), **streams or PIPES))
+        environment = platform.environment(OPERATOR)
+        started.append(subprocess.Popen(["sandyard", *arguments], env=environment, **streams or PIPES))
         return started[-1]
 
     yield start

@@ -12,7 +12,6 @@ from e2b.exceptions import SandboxUnreachableException
 from tests.support.demo_api import echoing_api
 from tests.support.deployment import output
 from tests.support.fullstack import IMAGE, commit_greeting, fullstack_deployment
-from tests.support.recorded_calls import refused_calls
 from tests.support.waiting import eventually
 
 COUNTS = """
@@ -155,4 +154,5 @@ def test_the_schedule_picks_up_a_commit_and_the_pool_rolls_over(stack):
 
 
 def test_each_roles_policy_allows_all_that_these_builds_called(deployment):
-    assert refused_calls(deployment) == []
+    deployment.iam.check()
+    assert any(call.action == "s3:PutObject" and "-host-" in call.caller for call in deployment.iam.calls())

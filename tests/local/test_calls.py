@@ -1,13 +1,12 @@
-"""Requests as botocore sends them, and what the cloud records of them."""
+"""Requests as botocore sends them, and what IAM is asked about them."""
 
-import json
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 import pytest
 from werkzeug.test import EnvironBuilder
 
-from sandyard.local.aws.calls import Calls
+from sandyard.local.aws.actions import needs_of
 from sandyard.local.aws.wire import scope_of
 
 TABLE = "arn:aws:dynamodb:us-east-1:123456789012:table/records"
@@ -18,25 +17,23 @@ class StoppedError(Exception):
 
 
 @pytest.fixture
-def record(mocked_session, tmp_path):
-    calls = Calls(tmp_path / "calls")
+def record(mocked_session):
+    needs = []
 
     def note(request, **_):
         url, body = urlsplit(request.url), request.body.read() if hasattr(request.body, "read") else request.body
         headers = {name: v.decode() if isinstance(v, bytes) else v for name, v in request.headers.items()}
         received = EnvironBuilder(url.path, None, url.query, request.method, headers=headers, data=body).get_request()
-        calls.note(received, *scope_of(received))
+        needs.extend(needs_of(received, *scope_of(received)))
         assert len(received.get_data()) == len(body or "")
         raise StoppedError
 
-    def record(service, operation, caller="a-role", **parameters):
-        keys = {"aws_access_key_id": caller, "aws_secret_access_key": "x"}
-        client = mocked_session.client(service, endpoint_url="http://127.0.0.1:1", **keys)
+    def record(service, operation, **parameters):
+        client = mocked_session.client(service, endpoint_url="http://127.0.0.1:1")
         client.meta.events.register_first("before-send", note)
         with suppress(StoppedError):
             getattr(client, operation)(**parameters)
-        lines = map(json.loads, (tmp_path / "calls").read_text().splitlines())
-        return [(line["action"], line["resource"], line["context"]) for line in lines]
+        return [(need.action, need.resource, {key: list(values) for key, values in need.context}) for need in needs]
 
     return record
 
@@ -71,20 +68,34 @@ def test_a_batch_names_all_its_partitions_and_a_query_its_index(record):
     ]
 
 
-def test_s3_calls_go_by_iams_names_and_a_repeat_is_written_once(record):
-    for _ in range(2):
-        record("s3", "put_object", Bucket="ours", Key="a b/c", Body=b"x", IfNoneMatch="*")
+def test_s3_calls_go_by_iams_names(record):
+    record("s3", "put_object", Bucket="ours", Key="a b/c", Body=b"x", IfNoneMatch="*")
     record("s3", "head_object", Bucket="ours", Key="a")
-    record("s3", "list_objects_v2", Bucket="ours")
+    record("s3", "get_object_tagging", Bucket="ours", Key="a", VersionId="1")
+    record("s3", "list_objects_v2", Bucket="ours", Prefix="a/")
     record("s3", "get_bucket_lifecycle_configuration", Bucket="ours")
     assert record("s3", "delete_objects", Bucket="ours", Delete={"Objects": [{"Key": "a&b"}]}) == [
         ("s3:PutObject", "arn:aws:s3:::ours/a b/c", {"s3:if-none-match": ["*"]}),
         ("s3:GetObject", "arn:aws:s3:::ours/a", {}),
-        ("s3:ListBucket", "arn:aws:s3:::ours", {}),
+        ("s3:GetObjectVersionTagging", "arn:aws:s3:::ours/a", {}),
+        ("s3:ListBucket", "arn:aws:s3:::ours", {"s3:prefix": ["a/"]}),
         ("s3:GetLifecycleConfiguration", "arn:aws:s3:::ours", {}),
         ("s3:DeleteObject", "arn:aws:s3:::ours/a&b", {}),
     ]
 
 
-def test_a_persons_calls_are_not_recorded(record):
-    assert record("s3", "list_buckets", caller="local") == []
+def test_a_call_that_no_code_here_knows_gets_its_action_from_the_model_and_its_resource_from_its_arn(record):
+    pipeline = "arn:aws:imagebuilder:us-east-1:123456789012:image-pipeline/ours"
+    record("cloudfront", "get_distribution_config", Id="E1")
+    assert record("imagebuilder", "start_image_pipeline_execution", imagePipelineArn=pipeline) == [
+        ("cloudfront:GetDistributionConfig", "*", {}),
+        ("imagebuilder:StartImagePipelineExecution", pipeline, {}),
+    ]
+
+
+def test_handing_a_role_to_a_service_needs_leave_to_pass_it(record):
+    role = "arn:aws:iam::123456789012:role/ours"
+    assert record("lambda", "create_function", FunctionName="f", Role=role, Code={"ZipFile": b"x"}) == [
+        ("lambda:CreateFunction", "arn:aws:lambda:us-east-1:123456789012:function:f", {}),
+        ("iam:PassRole", role, {"iam:PassedToService": ["lambda.amazonaws.com"]}),
+    ]

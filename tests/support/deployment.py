@@ -56,6 +56,7 @@ class Deployment(LocalStack):
             monkeypatch.setenv(name, value)
         yield
         print(self.logs())
+        self.iam.check()
 
 
 def output(box: Sandbox, command: str, **options) -> str:

@@ -5,6 +5,9 @@ with LocalStack(tmp_path) as stack:
     with stack.editing() as config:
         config["sandyard:images"]["base"]["warm"] = 3
     stack.up()
+
+The cloud enforces IAM. Pulumi runs as the published deployer, and `sandyard` as the operator.
+A refused call fails the test, unless `stack.iam.expect` has been told of it.
 """
 
 import json
@@ -12,16 +15,19 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import boto3
 import yaml
 
 from sandyard.local.cloud import LocalCloud
+from sandyard.local.environment import PERSON
+from tools.iam.enforcement import DEPLOYER, OPERATOR, Enforcement
 
 REPOSITORY = Path(__file__).parents[2]
 COMMAND_SECONDS = 600
+CALLERS = {"pulumi": DEPLOYER, "sandyard": OPERATOR}
 
 
 def session_for(cloud: LocalCloud, region="us-east-1"):
@@ -39,10 +45,11 @@ def logs_of(cloud: LocalCloud, lines=40) -> str:
 
 
 class LocalStack:
-    def __init__(self, directory: Path, *, stack="local", hosts=True, quiet=False):
+    def __init__(self, directory: Path, *, stack="local", hosts=True, quiet=False, enforce_iam=True):
         self.project = directory / "project"
         self.cloud = LocalCloud(directory / "cloud")
         self.name, self._hosts, self._quiet = stack, hosts, quiet
+        self.iam, self._enforce_iam = Enforcement(self.cloud), enforce_iam
         if not self.project.exists():
             self._copy_project()
 
@@ -57,6 +64,8 @@ class LocalStack:
         subprocess.run([REPOSITORY / "tools/pulumi/install"], check=True)
         self.cloud.up(hosts=self._hosts, project=self.project)
         try:
+            if self._enforce_iam:
+                self.iam = Enforcement.start(self.cloud)
             if self.name != "local":
                 self.pulumi("stack", "init", self.name, "--no-select")
         except BaseException:
@@ -67,28 +76,33 @@ class LocalStack:
     def __exit__(self, *failure):
         if not self._quiet:
             print(self.logs())  # pytest shows this only beside a failure
-        self.cloud.down()
+        try:
+            self.iam.check()
+        finally:
+            self.cloud.down()
 
-    def environment(self) -> dict[str, str]:
-        return os.environ | self.cloud.environment() | {"PULUMI_STACK": self.name}
+    def environment(self, caller=PERSON) -> dict[str, str]:
+        return os.environ | self.cloud.environment(caller) | {"PULUMI_STACK": self.name}
 
     def run(self, *command, check=True, input=None) -> subprocess.CompletedProcess[str]:
         """Run `pulumi`, `sandyard` or anything else in the project, as after `sandyard env`."""
         result = subprocess.run(
             command,
             cwd=self.project,
-            env=self.environment(),
+            env=self.environment(CALLERS.get(Path(command[0]).name, PERSON)),
             input=input or "",
             capture_output=True,
             text=True,
             timeout=COMMAND_SECONDS,
         )
+        self.iam.check()
         if check and result.returncode != 0:
             raise AssertionError(f"{command} failed:\n{result.stdout}\n{result.stderr}\n{self.logs()}")
         return result
 
     def pulumi(self, *arguments, check=True) -> subprocess.CompletedProcess[str]:
-        return self.run("pulumi", "--non-interactive", *arguments, check=check)
+        with self.iam.destroying() if "destroy" in arguments else nullcontext():
+            return self.run("pulumi", "--non-interactive", *arguments, check=check)
 
     def up(self) -> subprocess.CompletedProcess[str]:
         return self.pulumi("up", "--yes", "--skip-preview")

@@ -14,9 +14,9 @@ from typing import Any
 from sandyard.local import certificates, linux, repositories, resolver, vpc
 from sandyard.local.alb.balancers import Balancers
 from sandyard.local.alb.targets import Targets
+from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.api import Api
-from sandyard.local.aws.calls import Calls
 from sandyard.local.faults import Faults
 from sandyard.local.fleet import Fleet
 from sandyard.local.functions import Functions, Outcome
@@ -93,7 +93,7 @@ def serve(state: State, record: Record, machine_network: int, listener: socket.s
         cloud = Cloud(state, record, machine_network)
         # The second socket is in the VPC's namespace, for hosts and functions.
         listeners = [listener, socket.create_server(("", record.port), backlog=1024)]
-        Api(cloud.account, cloud.invoke, Faults(state.faults), Calls(state.calls), record.token).start(listeners)
+        Api(cloud.account, cloud.invoke, Faults(state.faults), Access(state), record.token).start(listeners)
         with ready, suppress(BrokenPipeError):
             ready.send(b"1")
         await cloud.keep_draining()

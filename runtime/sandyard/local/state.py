@@ -61,8 +61,17 @@ class State:
 
     @property
     def calls(self) -> Path:
-        """What IAM would have been asked, a line of JSON for each."""
+        """The calls that the IAM simulator has judged."""
         return self.root / "calls.jsonl"
+
+    @property
+    def refusals(self) -> Path:
+        return self.root / "refusals.jsonl"
+
+    @property
+    def simulator(self) -> Path:
+        """The command of an IAM simulator, as a JSON list. Once this file exists, the cloud enforces IAM."""
+        return self.root / "simulator.json"
 
     @property
     def names(self) -> Path:

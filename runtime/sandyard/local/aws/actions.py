@@ -1,4 +1,4 @@
-"""What IAM would be asked about a request. The embedded cloud enforces none of it."""
+"""What IAM would be asked about a request."""
 
 import json
 import re
@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 from urllib.parse import parse_qs
 from xml.sax.saxutils import unescape
 
-from moto.autoscaling.models import autoscaling_backends
 from werkzeug import Request
 
+from sandyard.local.aws.arns import UNKNOWN, passed_roles, resource_of, tags_of
 from sandyard.local.aws.shim.protocol import model_of
 from sandyard.local.aws.wire import ACCOUNT_ID
 from sandyard.spec.table import PARTITION_KEY
-
-UNKNOWN = "*"  # the resource of an action that takes none, or whose resource is not worked out here
 
 # By signing name, where IAM's prefix is another.
 _PREFIXES = {"monitoring": "cloudwatch", "tagging": "tag"}
@@ -22,6 +20,7 @@ _S3_CONTROL_PATH = "/v20180820/"
 # By operation, where IAM calls it something else.
 _ACTIONS = {
     "Invoke": "InvokeFunction",
+    "CreateDistributionWithTags": "CreateDistribution",
     **dict.fromkeys(["HeadBucket", "ListObjects", "ListObjectsV2"], "ListBucket"),
     **dict.fromkeys(["CreateMultipartUpload", "UploadPart", "CompleteMultipartUpload"], "PutObject"),
     **dict.fromkeys(["PutBucketLifecycle", "DeleteBucketLifecycle"], "PutLifecycleConfiguration"),
@@ -37,6 +36,8 @@ _ACTIONS = {
     "GetPublicAccessBlock": "GetBucketPublicAccessBlock",
     "HeadObject": "GetObject",
     "ListBuckets": "ListAllMyBuckets",
+    "ListMultipartUploads": "ListBucketMultipartUploads",
+    "ListParts": "ListMultipartUploadParts",
     "ListObjectVersions": "ListBucketVersions",
 }
 
@@ -53,12 +54,16 @@ def needs_of(request: Request, region: str, service: str) -> list[Need]:
         return _s3_needs(request)
     operation, parameters = _read(request, service)
     prefix = _PREFIXES.get(service, service)
-    arn = f"arn:aws:{prefix}:{'' if service == 'iam' else region}:{ACCOUNT_ID}:"
     if service == "dynamodb":
-        return _table_needs(operation, parameters, f"{arn}table/")
+        return _table_needs(operation, parameters, f"arn:aws:dynamodb:{region}:{ACCOUNT_ID}:table/")
     action = f"{prefix}:{_ACTIONS.get(operation, operation)}"
-    resource = _resource(service, parameters)
-    return [Need(action, arn + resource if resource else UNKNOWN)]
+    resource = resource_of(prefix, region, parameters)
+    tags = tuple(
+        (f"{kind}:ResourceTag/{name}", (value,)) for name, value in tags_of(resource) for kind in ("aws", prefix)
+    )
+    passed_to = (("iam:PassedToService", (f"{prefix}.amazonaws.com",)),)
+    passing = [Need("iam:PassRole", role, passed_to) for role in passed_roles(prefix, parameters)]
+    return [Need(action, resource, tags), *passing]
 
 
 def _body(request: Request) -> bytes:
@@ -77,7 +82,10 @@ def _read(request: Request, service: str) -> tuple[str, dict[str, Any]]:
         return form["Action"], form
     if "Smithy-Protocol" in request.headers:
         return request.path.rpartition("/")[2], {}
-    return _route(request, service)
+    operation, labels = _route(request, service)
+    is_json = model_of(service).protocol == "rest-json" and operation != "Invoke"  # whose body is the caller's own
+    body = json.loads(_body(request) or b"{}") if is_json else {}
+    return operation, body | request.args.to_dict() | labels
 
 
 class _Route(NamedTuple):
@@ -118,36 +126,6 @@ def _route(request: Request, service: str) -> tuple[str, dict[str, Any]]:
     raise LookupError(f"{service} has no {request.method} {request.path}")
 
 
-def _resource(service: str, parameters: dict[str, Any]) -> str | None:
-    """A ? stands for a character that AWS chose."""
-    match service, parameters:
-        case "lambda", {"FunctionName": str(name)}:
-            return f"function:{name.rpartition('function:')[2]}"
-        case "secretsmanager", {"SecretId": str(name)}:
-            return f"secret:{name}-??????"
-        case "iam", {"RoleName": str(name)}:
-            return f"role/{name}"
-        case "logs", {"logGroupName": str(name)}:
-            return f"log-group:{name}"
-        case "scheduler", {"Name": str(name)}:
-            return f"schedule/default/{name}"
-        case "monitoring", {"AlarmName": str(name)}:
-            return f"alarm:{name}"
-        case "ssm", {"Name": str(name)}:
-            return f"parameter/{name.lstrip('/')}"
-        case "autoscaling", {"AutoScalingGroupName": str(name)}:
-            return f"autoScalingGroup:?:autoScalingGroupName/{name}"
-        case "autoscaling", {"InstanceId": str(instance)}:
-            return f"autoScalingGroup:?:autoScalingGroupName/{_group_of(instance)}"
-    return None
-
-
-def _group_of(instance_id: str) -> str:
-    backends = list(autoscaling_backends[ACCOUNT_ID].values())
-    members = (member for backend in backends for member in backend.describe_auto_scaling_instances([instance_id]))
-    return next((member.auto_scaling_group.name for member in members), "?")
-
-
 def _s3_needs(request: Request) -> list[Need]:
     is_control = request.path.startswith(_S3_CONTROL_PATH)
     operation, where = _route(request, "s3control" if is_control else "s3")
@@ -158,8 +136,13 @@ def _s3_needs(request: Request) -> list[Need]:
         return [Need(action, f"{bucket}/{unescape(key)}") for key in re.findall("<Key>(.*?)</Key>", body, re.DOTALL)]
     action = f"s3:{_ACTIONS.get(operation, operation)}"
     if "versionId" in request.args:
-        action += "Version"
-    context = (("s3:if-none-match", (value,)),) if (value := request.headers.get("If-None-Match")) else ()
+        action = action.replace("Object", "ObjectVersion")
+    given = {
+        "s3:if-none-match": request.headers.get("If-None-Match"),
+        "s3:if-match": request.headers.get("If-Match"),
+        "s3:prefix": request.args.get("prefix"),
+    }
+    context = tuple((key, (value,)) for key, value in given.items() if value is not None)
     return [Need(action, f"{bucket}/{where['Key']}" if "Key" in where else bucket, context)]
 
 

@@ -4,14 +4,15 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from waitress.server import create_server
 from werkzeug import Request, Response
 
+from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
-from sandyard.local.aws.calls import Calls
 from sandyard.local.aws.firewall_endpoints import FirewallEndpoints
 from sandyard.local.aws.invoke import INVOKE_PATH, Invoker, invoke
 from sandyard.local.aws.quotas import answer_about_quota
@@ -29,8 +30,8 @@ log = logging.getLogger(__name__)
 
 
 class Api:
-    def __init__(self, account: Account, invoker: Invoker, faults: Faults, calls: Calls, token: str) -> None:
-        self._account, self._invoker, self._faults, self._calls = account, invoker, faults, calls
+    def __init__(self, account: Account, invoker: Invoker, faults: Faults, access: Access, token: str) -> None:
+        self._account, self._invoker, self._faults, self._access = account, invoker, faults, access
         self._token = token
         self._moto = DomainDispatcherApplication(create_backend_app)
         self._shim = Shim(FirewallEndpoints)
@@ -58,11 +59,11 @@ class Api:
         if not has_token(request, self._token):
             refusal = error_for(request, scope_of(request)[1], "InvalidClientTokenId", NO_TOKEN, 403)
             return refusal(environ, start_response)
-        return self._faults.apply(request, lambda: self._answer(request))(environ, start_response)
+        answer_if_allowed = partial(self._access.apply, request, partial(self._answer, request))
+        return self._faults.apply(request, answer_if_allowed)(environ, start_response)
 
     def _answer(self, request: Request) -> Response:
         region, service = scope_of(request)
-        self._calls.note(request, region, service)
         if service == "lambda" and (path := INVOKE_PATH.fullmatch(request.path)):
             return invoke(request, region, path[1], self._account.deployment, self._invoker)
         with self._account.using(service):

@@ -1,40 +1,30 @@
-"""A record of what each role, and Pulumi, has asked of AWS, to hold their policies against."""
+"""The record of the calls that the cloud has judged by IAM's rules: a file with a line of JSON for each."""
 
-import json
-import logging
-from functools import lru_cache
 from pathlib import Path
+from typing import Literal
 
-from werkzeug import Request
-
-from sandyard.local.aws.actions import Need, needs_of
-from sandyard.local.aws.wire import is_from_pulumi, signer_of
-from sandyard.local.environment import PERSON
-
-PULUMI = "pulumi"
-
-_REMEMBERED = 4096  # so that a poll or a heartbeat is written once
-
-log = logging.getLogger(__name__)
+from sandyard.spec.base import Stored
 
 
-class Calls:
-    def __init__(self, file: Path) -> None:
-        self._file = file.open("ab", buffering=0)
-        self._write_once = lru_cache(_REMEMBERED)(self._write)
+class Call(Stored):
+    format: Literal[1] = 1
+    caller: str
+    action: str
+    resource: str
+    context: dict[str, tuple[str, ...]]  # the values of each condition key
+    refusal: str | None = None  # why it was refused
 
-    def note(self, request: Request, region: str, service: str) -> None:
-        caller = PULUMI if is_from_pulumi(request) else signer_of(request)
-        if caller == PERSON:
-            return
-        try:
-            needs = needs_of(request, region, service)
-        except Exception:  # no policy allows what is recorded instead, and moto may still have an answer
-            log.exception("cannot tell what %s %s needs", request.method, request.path)
-            needs = [Need(f"{service}:?", request.path)]
-        for need in needs:
-            self._write_once(caller, need)
+    def __str__(self) -> str:
+        call = f"{self.action} on {self.resource}" + (f" with {self.context}" if self.context else "")
+        return f"{self.caller} may not {call}: {self.refusal}" if self.refusal else f"{self.caller} may {call}"
 
-    def _write(self, caller: str, need: Need) -> None:
-        call = {"caller": caller, "action": need.action, "resource": need.resource, "context": dict(need.context)}
-        self._file.write(json.dumps({"format": 1, **call}).encode() + b"\n")
+
+def append_call(file: Path, call: Call) -> None:
+    with file.open("ab", buffering=0) as lines:
+        lines.write(call.model_dump_json().encode() + b"\n")
+
+
+def read_calls(file: Path) -> list[Call]:
+    """A last line that is still being written is left out."""
+    lines = file.read_bytes().split(b"\n")[:-1] if file.exists() else []
+    return [Call.model_validate_json(line) for line in lines]

@@ -60,3 +60,12 @@ def error_for(request: Request, service: str, code: str, message: str, status: i
     elif service != "s3":
         return json_error(status, code, message)
     return Response(error, status, content_type="text/xml")
+
+
+def access_denied(request: Request, message: str) -> Response:
+    service = scope_of(request)[1]
+    if service == "ec2":
+        return error_for(request, service, "UnauthorizedOperation", message, 403)
+    if service in ("s3", *_XML_SERVICES) or request.mimetype == "application/x-www-form-urlencoded":
+        return error_for(request, service, "AccessDenied", message, 403)
+    return json_error(400 if "X-Amz-Target" in request.headers else 403, "AccessDeniedException", message)

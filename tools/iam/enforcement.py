@@ -1,0 +1,86 @@
+"""Makes a running embedded cloud refuse what IAM would, and reports what it has refused.
+
+iam = Enforcement.start(cloud)
+subprocess.run(["pulumi", "up"], env=os.environ | cloud.environment(DEPLOYER))
+subprocess.run(["sandyard", "smoke"], env=os.environ | cloud.environment(OPERATOR))
+iam.check()
+"""
+
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+
+from sandyard.local.aws.calls import Call, read_calls
+from sandyard.local.cloud import LocalCloud
+
+# IAM users, each with the policies in the folder of its name in examples/.
+DEPLOYER, OPERATOR = "deployer", "operator"
+
+_HERE = Path(__file__).resolve().parent
+_EXAMPLES = _HERE.parents[1] / "examples"
+
+
+class RefusedError(AssertionError):
+    """The cloud has refused a call that should have been allowed."""
+
+
+@cache
+def simulator_command() -> list[str]:
+    """The command that starts iam-simulate, which is installed if it is missing."""
+    folder = subprocess.check_output([_HERE / "install"], text=True).strip()
+    return [shutil.which("node") or "node", str(_HERE / "simulate.cjs"), folder]
+
+
+def published_policies(user: str) -> dict[str, str]:
+    """The text of each, by its name."""
+    return {file.stem: file.read_text() for file in sorted((_EXAMPLES / user).glob("*.json"))}
+
+
+class Enforcement:
+    def __init__(self, cloud: LocalCloud) -> None:
+        self._cloud = cloud
+        self._expected: list[str] = []
+        self._removed_roles: set[str] = set()
+        self._checked = 0
+
+    @classmethod
+    def start(cls, cloud: LocalCloud) -> "Enforcement":
+        """From now on, every caller but the cloud's administrator is held to its policies."""
+        iam = cloud.client("iam")
+        for user in (DEPLOYER, OPERATOR):
+            iam.create_user(UserName=user)
+            for name, policy in published_policies(user).items():
+                iam.put_user_policy(UserName=user, PolicyName=name, PolicyDocument=policy)
+        draft = cloud.state.simulator.with_suffix(".new")
+        draft.write_text(json.dumps(simulator_command()))
+        draft.replace(cloud.state.simulator)
+        return cls(cloud)
+
+    def calls(self) -> list[Call]:
+        """Those that have been judged, allowed or not. An allowed call that is repeated may be listed only once."""
+        return read_calls(self._cloud.state.calls)
+
+    def expect(self, pattern: str) -> None:
+        """Lets `check` pass over the refusals whose description matches."""
+        self._expected.append(pattern)
+
+    def check(self) -> None:
+        """Raises RefusedError, naming each call that has been refused since the last check."""
+        refused = read_calls(self._cloud.state.refusals)
+        news, self._checked = refused[self._checked :], len(refused)
+        descriptions = {str(call) for call in news if call.caller not in self._removed_roles}
+        if wrong := sorted(each for each in descriptions if not any(re.search(p, each) for p in self._expected)):
+            raise RefusedError("\n".join(["IAM refused these calls:", *wrong]))
+
+    @contextmanager
+    def destroying(self) -> Iterator[None]:
+        """Goes around `pulumi destroy`, which takes policies away from hosts and ticks that are still running."""
+        self.check()
+        roles = self._cloud.client("iam").get_paginator("list_roles").paginate().search("Roles[].RoleName")
+        self._removed_roles |= {role for role in roles if "-ami-sweep-" not in role}  # the sweep is part of a destroy
+        yield
