@@ -24,6 +24,9 @@ function load(kind, text) {
 // Why the call is refused, or null if it is allowed.
 async function refusal({ principal, account, action, resource, context, identity, boundary, bucket, endpoints }) {
   const named = (kind, texts) => (texts.length ? texts.map((text) => ({ name: kind, policy: load(kind, text) })) : undefined);
+  // KMS heeds IAM only where a key's own policy says so, as those of AWS's keys do for DescribeKey.
+  const ofAccount = { Effect: "Allow", Principal: { AWS: `arn:aws:iam::${account}:root` }, Action: "kms:Describe*", Resource: "*" };
+  const ofResource = action.startsWith("kms:") ? JSON.stringify({ Version: "2012-10-17", Statement: [ofAccount] }) : bucket;
   const simulate = (resource) =>
     runSimulation(
       {
@@ -31,7 +34,7 @@ async function refusal({ principal, account, action, resource, context, identity
         identityPolicies: named("identity", identity) ?? [],
         permissionBoundaryPolicies: named("identity", listed(boundary)),
         vpcEndpointPolicies: named("endpoint", endpoints),
-        resourcePolicy: bucket ? load("resource", bucket) : undefined,
+        resourcePolicy: ofResource ? load("resource", ofResource) : undefined,
         serviceControlPolicies: [],
         resourceControlPolicies: [],
       },
