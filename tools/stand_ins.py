@@ -1,6 +1,7 @@
 """Makes, in an empty embedded cloud, what a stack file takes to be in its account."""
 
 import re
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -40,7 +41,8 @@ def with_stand_ins(stack_text: str, client: Callable[[str, str], Any]) -> str:
 
 def _boundary(account: AccountConfig, client: Clients) -> Renames:
     if arn := account.permissions_boundary:
-        made = client("iam").create_policy(PolicyName=arn.rpartition("/")[2], PolicyDocument=_ALLOW_ALL)
+        name = f"{arn.rpartition('/')[2]}-{uuid.uuid4().hex[:8]}"  # another stack's file may name the same one
+        made = client("iam").create_policy(PolicyName=name, PolicyDocument=_ALLOW_ALL)
         yield arn, made["Policy"]["Arn"]
 
 

@@ -9,6 +9,7 @@ from moto.s3.models import s3_backends
 from sandyard.local.aws.actions import Need
 from sandyard.local.aws.read import in_use
 from sandyard.local.aws.wire import ACCOUNT_ID
+from sandyard.local.errors import CloudError
 
 _S3_ARN = "arn:aws:s3:::"
 
@@ -34,6 +35,8 @@ def policies_for(caller: str, need: Need, region: str) -> Policies | None:
     if role is None:
         return None
     boundary = role.permissions_boundary_arn
+    if boundary and boundary not in iam.managed_policies:
+        raise CloudError(f"its permissions boundary {boundary} does not exist")
     # Instances are in the VPC, and so pass through its gateway endpoints. Functions are not.
     is_in_vpc = "ec2.amazonaws.com" in role.assume_role_policy_document
     return Policies(
