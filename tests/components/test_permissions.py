@@ -168,7 +168,7 @@ def test_the_published_policies_fit_iam_and_scope_only_actions_that_take_a_resou
             assert statement["Resource"] == "*" or not unscoped
 
 
-def test_the_operator_reads_no_secret_or_disk_and_changes_only_keys_and_releases():
+def test_the_operator_reads_no_secret_or_disk_and_changes_only_keys_and_images():
     operator, account = Role.published(OPERATOR), f"us-east-1:{ACCOUNT}"
     secret = f"arn:aws:secretsmanager:{account}:secret:"
     assert operator.may(Call("secretsmanager:PutSecretValue", f"{secret}sandyard/api-AbCdEf"))
@@ -182,7 +182,5 @@ def test_the_operator_reads_no_secret_or_disk_and_changes_only_keys_and_releases
         table, context = f"arn:aws:dynamodb:{account}:table/sandyard-1", {"dynamodb:LeadingKeys": [partition]}
         return any(operator.may(Call(f"dynamodb:{each}Item", table, context)) for each in ("Put", "Update", "Delete"))
 
-    assert list(filter(may_write, ["key#a", "releases", "workspace#a", "builds#base", "hosts"])) == [
-        "key#a",
-        "releases",
-    ]
+    assert all(map(may_write, ["key#a", "releases", "builds#base"]))
+    assert not any(map(may_write, ["workspace#a", "checkpoint#a", "hosts"]))

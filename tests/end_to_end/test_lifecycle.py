@@ -1,5 +1,6 @@
 """One stack through its life: changed, broken, mended, rolled, emptied and destroyed, in that order."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -90,6 +91,24 @@ def test_raising_the_pool_in_the_stack_file_grows_it_on_the_same_host(stack):
     assert instances(stack) == before
     with Sandbox.create() as box:
         assert output(box, "echo mended") == "mended"
+
+
+def test_the_operator_builds_compares_and_rolls_back_an_image_and_reads_usage(stack):
+    def serving():
+        return stack.store.releases.all()["base"].serving(time.time()).name
+
+    first = serving()
+    stack.sandyard("image", "build", "base")
+    second = serving()
+    assert second != first
+    assert second.partition(":")[2] in stack.sandyard("image", "list").stdout
+    assert stack.sandyard("image", "logs", second).stdout
+    assert stack.sandyard("image", "diff", first, second).stdout
+    stack.sandyard("image", "rollback", first)
+    assert serving() == first
+    stack.sandyard("image", "rollback", "base", "--release")
+    assert [pool["version"] for pool in stack.status("--wait")["pools"]] == [second.partition(":")[2]]
+    assert [team["team"] for team in json.loads(stack.sandyard("usage", "--json").stdout)] == ["default"]
 
 
 def test_old_and_new_hosts_work_side_by_side_in_a_roll_that_loses_nothing(stack):

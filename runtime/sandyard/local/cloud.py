@@ -88,12 +88,12 @@ class LocalCloud:
         """The session token that this cloud asks of every call."""
         return self._require_running().token
 
-    def client(self, service: Any, region: str = DEFAULT_REGION, caller: str = PERSON, **options: Any) -> Any:
+    def client(self, service: Any, region: str = DEFAULT_REGION, caller: str = PERSON) -> Any:
         """A boto3 client of this cloud."""
         import boto3  # slow to import, and most commands make no client
 
         session = boto3.Session(caller, "local", self.token, region)
-        return session.client(service, **options | {"endpoint_url": self.status().endpoint})
+        return session.client(service, endpoint_url=self.status().endpoint)
 
     @contextmanager
     def serve(self, name: str, port: int) -> Iterator[tuple[socket.socket, str]]:
