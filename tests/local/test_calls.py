@@ -86,8 +86,10 @@ def test_s3_calls_go_by_iams_names(record):
 
 def test_a_call_that_no_code_here_knows_gets_its_action_from_the_model_and_its_resource_from_its_arn(record):
     pipeline = "arn:aws:imagebuilder:us-east-1:123456789012:image-pipeline/ours"
+    record("cloudfront", "untag_resource", Resource="arn:aws:cloudfront::1:function/f", TagKeys={})
     record("cloudfront", "get_distribution_config", Id="E1")
     assert record("imagebuilder", "start_image_pipeline_execution", imagePipelineArn=pipeline) == [
+        ("cloudfront:UntagResource", "arn:aws:cloudfront::1:function/f", {}),
         ("cloudfront:GetDistributionConfig", "*", {}),
         ("imagebuilder:StartImagePipelineExecution", pipeline, {}),
     ]

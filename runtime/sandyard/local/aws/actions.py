@@ -92,14 +92,14 @@ class _Route(NamedTuple):
     precedence: tuple[int, int, int]  # lowest for the most particular
     operation: str
     path: re.Pattern[str]
-    marks: set[str]  # the query names that a request must have
+    marks: set[str]  # the query names that a request must have, or name=value where the value matters
 
 
 def _route_of(operation: Any, service: str) -> _Route:
     path, _, query = operation.http["requestUri"].partition("?")
     shape = operation.input_shape
     required = [shape.members[name].serialization for name in shape.required_members] if shape else []
-    marks = set(parse_qs(query, keep_blank_values=True))
+    marks = set(filter(None, query.split("&")))
     marks |= {each["name"] for each in required if each.get("location") == "querystring"}
     # Of two that differ only by a header, such as PutObject and CopyObject, the plain one stands for both.
     headers = sum(each.get("location") == "header" for each in required)
@@ -119,7 +119,7 @@ def _routes(service: str, method: str) -> list[_Route]:
 
 
 def _route(request: Request, service: str) -> tuple[str, dict[str, Any]]:
-    names = set(request.args)
+    names = {*request.args, *(f"{name}={value}" for name, value in request.args.items())}
     for route in _routes(service, request.method):
         if route.marks <= names and (found := route.path.fullmatch(request.path)):
             return route.operation, found.groupdict()
