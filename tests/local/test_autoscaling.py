@@ -1,3 +1,5 @@
+import subprocess
+
 import pytest
 from botocore.exceptions import ClientError
 
@@ -94,6 +96,9 @@ def test_a_roll_keeps_the_old_host_until_its_last_request_ends(aws):
     assert reply.read() == b"ok"
     eventually(lambda: aws.instances(group).keys() == {new} and old not in aws.cloud.status().hosts)
     assert aws.health(targets) == {new: "healthy"}
+    ask_router = ["nsenter", f"--net=/proc/{aws.cloud.status().pid}/ns/net", "ip", "route", "get"]
+    route = [*ask_router, described["PrivateIpAddress"]]
+    eventually(lambda: "No route to host" in subprocess.run(route, capture_output=True, text=True).stderr)
 
     eventually(lambda: "settled" in aws.log(f"{new}-host"))
     aws.client("autoscaling").delete_auto_scaling_group(AutoScalingGroupName=group, ForceDelete=True)

@@ -67,6 +67,8 @@ def join(address: str) -> None:
     _forbid_metadata()
     with linux.in_network(vpc):
         linux.ip(f"link set {link} up", f"route replace {address}/32 dev {link} src {ROUTER}")
+        # This route outlasts the link, so that what is sent to a host that has gone does not leave through the NAT.
+        linux.ip(f"route replace unreachable {address}/32 metric 1")
     os.close(vpc)
 
 
