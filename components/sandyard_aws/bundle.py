@@ -47,7 +47,9 @@ class Contents:
 
 LAMBDA_TARGET = Target("3.13", "aarch64")
 LAMBDA = Contents(
-    "lambda", ("sandyard.scheduler.api", "sandyard.scheduler.tick"), ("autoscaling", "dynamodb", "lambda", "s3", "ssm")
+    "lambda",
+    ("sandyard.scheduler.api", "sandyard.scheduler.tick"),
+    ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm"),
 )
 HOST = Contents(
     "host",

@@ -83,7 +83,9 @@ class HostFleet(Component):
             launch_template=aws.autoscaling.GroupLaunchTemplateArgs(
                 id=self.launch_template.id, version=self.launch_template.latest_version.apply(lambda n: str(int(n)))
             ),
-            min_size=config.hosts.min,
+            # The tick keeps hosts.min. As the group's minimum, it would relaunch failing hosts without a pause.
+            min_size=0,
+            desired_capacity=config.hosts.min,
             max_size=config.hosts.max + config.rollout.surge,
             target_group_arns=list(args.target_group_arns),
             protect_from_scale_in=True,
@@ -101,8 +103,10 @@ class HostFleet(Component):
     def grant_resize(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         change = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
         # Describing takes no resource.
-        describe = iam.allow(["autoscaling:DescribeAutoScalingGroups"], ["*"])
-        return iam.grant(self, role, "resize-fleet", iam.allow(change, [self.group.arn]), describe)
+        describe = iam.allow(["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"], ["*"])
+        in_group = {"StringEquals": {"ec2:ResourceTag/aws:autoscaling:groupName": self.group.name}}
+        consoles = iam.allow(["ec2:GetConsoleOutput"], [iam.arn(self, "ec2", "instance/*")], in_group)
+        return iam.grant(self, role, "resize-fleet", iam.allow(change, [self.group.arn]), describe, consoles)
 
     async def _warn_of_roll(self, _group_id: str) -> bool:
         """A preview knows the id of a group that exists, but not the number of a template version yet to be made."""

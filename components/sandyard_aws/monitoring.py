@@ -28,6 +28,7 @@ _CHARTS: dict[str, list[tuple[Metric, str]]] = {
     "Workspaces in use": [(metrics.WORKSPACES_CLAIMED, "Maximum")],
     "Warm workspaces": [(metrics.POOL_WARM, "Minimum")],
     "Hosts": [(metrics.HOSTS_READY, "Minimum"), (metrics.HOSTS_SILENT, "Maximum"), (metrics.HOSTS_LOST, "Maximum")],
+    "New hosts failing to start": [(metrics.HOSTS_FAILING, "Maximum")],
     "Age of each image": [(metrics.IMAGE_AGE, "Maximum")],
     "Age of the hosts' AMI": [(metrics.AMI_AGE, "Maximum")],
     "Ticks": [(metrics.TICKS, "Sum")],
@@ -96,6 +97,14 @@ class Monitoring(Component):
         self._alarm("hosts-lost", lost, **self._of(metrics.HOSTS_LOST), statistic="Maximum")
         outage = "Many hosts are silent at once, so none is being replaced. Check their way to DynamoDB."
         self._alarm("host-outage", outage, **self._of(metrics.HOST_OUTAGE), statistic="Maximum")
+        self._alarm(
+            "hosts-failing",
+            "New hosts have been failing to launch, boot or become ready for ten minutes. `sandyard status` says why.",
+            **self._of(metrics.HOSTS_FAILING),
+            statistic="Minimum",
+            evaluation_periods=2,
+            treat_missing_data="ignore",
+        )
         self._alarm(
             "silent-tick",
             "The tick is failing or not running, so pools, the fleet and builds stand still. See its function's log.",

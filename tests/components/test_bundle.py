@@ -115,7 +115,7 @@ def test_two_builds_give_the_same_bytes_with_the_targets_wheels_and_nothing_need
     assert {(entry.date_time, entry.external_attr >> 16) for entry in entries} == {((1980, 1, 1, 0, 0, 0), 0o100644)}
     assert any(name.endswith("cpython-313-aarch64-linux-gnu.so") for name in names)
     assert not any(
-        name.startswith(("pulumi", "moto", "sandyard/host", "sandyard/cli", "botocore/data/ec2/")) for name in names
+        name.startswith(("pulumi", "moto", "sandyard/host", "sandyard/cli", "botocore/data/rds/")) for name in names
     )
     assert bundles[0].path.stat().st_size < 50_000_000
 

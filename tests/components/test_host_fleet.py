@@ -69,14 +69,20 @@ def test_volumes_are_encrypted_and_a_type_without_disks_gets_a_fast_one(prod, pu
 
 def test_only_the_tick_sizes_and_rolls_the_group(prod):
     group = prod.one("Group")
-    assert (group["minSize"], group["maxSize"]) == (2, 14 + 2)
-    assert not {"desiredCapacity", "instanceRefresh", "maxInstanceLifetime", "warmPool"} & set(group.inputs)
+    assert (group["minSize"], group["desiredCapacity"], group["maxSize"]) == (0, 2, 14 + 2)
+    assert not {"instanceRefresh", "maxInstanceLifetime", "warmPool"} & set(group.inputs)
     assert list(group.request.ignoreChanges) == ["desiredCapacity"]
     assert group["protectFromScaleIn"] is True
     assert group["suspendedProcesses"] == ["AZRebalance"]
     assert group["healthCheckType"] == "EC2"
     assert group["launchTemplate"]["version"] == "3"
     assert group["waitForCapacityTimeout"] == "0"
+
+
+def test_the_tick_reads_the_consoles_of_its_own_hosts_only(prod):
+    [statement] = [each for each in prod.statements("sandyard-tick") if "ec2:GetConsoleOutput" in each["Action"]]
+    group = prod.one("Group").outputs["name"]
+    assert statement["Condition"] == {"StringEquals": {"ec2:ResourceTag/aws:autoscaling:groupName": group}}
 
 
 def test_hosts_start_only_once_they_have_a_way_out_and_may_fetch_their_bundle(prod):

@@ -42,6 +42,7 @@ def test_what_raises_each_alarm(prod):
         "slow-creates": ("CreateLatency", "p95", "GreaterThan", 2000, "notBreaching"),
         "hosts-lost": ("HostsLost", "Maximum", "GreaterThan", 0, "notBreaching"),
         "host-outage": ("HostOutage", "Maximum", "GreaterThan", 0, "notBreaching"),
+        "hosts-failing": ("HostsFailing", "Minimum", "GreaterThan", 0, "ignore"),
         "silent-tick": ("Ticks", "Sum", "LessThan", 1, "breaching"),
         "old-ami": ("AmiAge", "Maximum", "GreaterThan", 8 * 86400, "ignore"),
         "empty-base": ("PoolEmpty", "Minimum", "GreaterThan", 0, "ignore"),

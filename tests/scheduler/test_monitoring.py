@@ -6,6 +6,7 @@ import pytest
 from sandyard.scheduler.auto_scaling import AutoScaling
 from sandyard.scheduler.monitoring import report_platform
 from sandyard.spec import metrics
+from sandyard.store.launches import LaunchFailure, LaunchHistory
 from tests.support.platform import make_settings
 from tests.support.records import ready_host
 
@@ -32,13 +33,14 @@ def test_every_named_metric_is_emitted_and_tells_of_its_trouble(store, call, cap
     ready_host(store, "i-2")
     store.hosts.mark_lost(ready_host(store, "i-3"), time.time())
     store.releases.save(store.releases.all()["base"].model_copy(update={"pool_size": 1}))
+    store.launches.save(LaunchHistory(failures=[LaunchFailure(at=began, reason="no capacity")]))
 
     later = time.time() + 60
     report_platform(store, later, ami_written_at=later - 500)
     values = emitted(capsys)
     assert values.keys() == set(metrics.ALL)
     troubles = [metrics.API_ERRORS, metrics.API_REFUSALS, metrics.COLD_CREATES, metrics.POOL_EMPTY, metrics.HOSTS_LOST]
-    assert {values[metric] for metric in [*troubles, metrics.HOST_OUTAGE, metrics.TICKS]} == {1}
+    assert {values[metric] for metric in [*troubles, metrics.HOSTS_FAILING, metrics.HOST_OUTAGE, metrics.TICKS]} == {1}
     assert values[metrics.AMI_AGE] == pytest.approx(500)
 
     ready_host(store, "i-2", warm={store.releases.all()["base"].current.name: 1})

@@ -19,6 +19,12 @@ class ObedientGroup:
     def observe(self, _fleet):
         return Group(0, 4, len(self.ids), {name: Instance(name, True) for name in self.ids}, frozenset(), None)
 
+    def console_of(self, _instance_id):
+        return ""
+
+    def last_launch(self, _fleet):
+        return None
+
     def apply(self, _fleet, _group, terminate, size):
         self.ids = [name for name in self.ids if name not in terminate]
         self.ids += ["i-new"] * (size - len(self.ids))

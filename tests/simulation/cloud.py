@@ -10,6 +10,7 @@ from botocore.exceptions import ClientError
 from sandyard.scheduler import tick
 from sandyard.scheduler.api import Api
 from sandyard.store.connect import STORE_ERRORS
+from sandyard.store.launches import LaunchHistory
 from tests.simulation.clock import Event, Process
 from tests.simulation.machine import SimulatedMachine
 from tests.support.platform import OwnEventResolver, alb_event
@@ -48,6 +49,18 @@ class SavedSnapshots:
         pass
 
 
+class SavedLaunches:
+    """In place of `Launches`, whose one item has no condition and one writer."""
+
+    history = LaunchHistory()
+
+    def read(self):
+        return self.history
+
+    def save(self, history):
+        self.history = history
+
+
 class Group:
     """The Auto Scaling group, behind the calls of a boto3 client."""
 
@@ -57,8 +70,12 @@ class Group:
         self.on_terminate = lambda _machine: None
         self._world, self._numbers = world, count(1)
 
-    def get_paginator(self, _operation):
-        return self
+    def get_paginator(self, operation):
+        no_activities = SimpleNamespace(paginate=lambda **_: [{"Activities": []}])
+        return no_activities if operation == "describe_scaling_activities" else self
+
+    def get_console_output(self, **_):
+        return {}
 
     def paginate(self, **_):
         self._world.clock.sleep(0.1)

@@ -18,7 +18,7 @@ from sandyard.scheduler.auto_scaling import AutoScaling
 from sandyard.store import table
 from sandyard.store.connect import STORE_ERRORS, Store
 from tests.simulation.clock import Clock, Event, Executor, Process, Thread
-from tests.simulation.cloud import Bucket, Functions, Group, SavedSnapshots
+from tests.simulation.cloud import Bucket, Functions, Group, SavedLaunches, SavedSnapshots
 from tests.simulation.conditions import calling_site
 from tests.simulation.dynamo import MemoryDynamo
 from tests.simulation.machine import Ignored
@@ -44,7 +44,7 @@ class World:
         self.bucket, self.snapshots = Bucket(), SavedSnapshots()
         self.group, self.functions = Group(self), Functions(self)
         self.store = Store(self, "records", "objects")
-        self.store.build_logs = Ignored()
+        self.store.build_logs, self.store.launches = Ignored(), SavedLaunches()
         self.keys, self.errors = {}, []
         self.overlooked_at = None  # when a write last went through that its condition would have stopped
         self.publish(settings)
@@ -52,7 +52,7 @@ class World:
     def client(self, service, **_):
         """As a boto3 session's."""
         services = {"dynamodb": self.network, "s3": self.bucket, "lambda": self.functions, "autoscaling": self.group}
-        return services.get(service)
+        return (services | {"ec2": self.group}).get(service)
 
     def publish(self, settings):
         self.settings = settings

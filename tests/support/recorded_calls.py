@@ -17,6 +17,7 @@ AMI_SWEEP = (
 EXPLAINED = [
     ("host", ["s3:ListBucket"], "without it, S3 says that a missing snapshot is forbidden, and not that it is missing"),
     ("tick", ["lambda:InvokeFunction"], "it wakes itself when traffic wakes a workspace that no host has room for"),
+    ("tick", ["ec2:GetConsoleOutput"], "only for a host that is slow to register, as test_launches.py shows"),
     ("api|tick", LOGGING, "Lambda writes a function's output with its role"),
     ("host", LOGGING, "the AMI's log shipper, which test_host_log_shipping.py runs"),
     ("schedule|rebuild", ["lambda:InvokeFunction"], "EventBridge Scheduler invokes the tick with this role"),

@@ -172,6 +172,12 @@ class SmallFleet:
             0, 9, len(self.hosts), {name: Instance(name, True) for name in list(self.hosts)}, frozenset(), None
         )
 
+    def console_of(self, _instance_id):
+        return ""
+
+    def last_launch(self, _fleet):
+        return None
+
     def apply(self, _fleet, _group, terminate, _size):
         self.terminated += terminate
 

@@ -17,14 +17,14 @@ from sandyard.spec.units import GIB
 
 # What the components make. A test holds these to them.
 ROOT_GIB, DATA_IOPS, DATA_MIB_PER_SECOND = 30, 6000, 500
-PLATFORM_ALARMS = 8
+PLATFORM_ALARMS = 9
 _DEFAULT_ZONES = 2
 _GP3_FREE_IOPS, _GP3_FREE_MIB_PER_SECOND = 3000, 125
 
 # Assumed, since nothing has been measured on AWS.
 _IMAGE_BUILD_HOURS, _AMI_BUILD_HOURS = 0.25, 0.5
 _AMI_SNAPSHOT_GIB = 4
-_TICK_GB_SECONDS, _TICK_LISTINGS = 1, 4
+_TICK_GB_SECONDS, _TICK_LISTINGS = 1, 5
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
 """`sandyard hosts`."""
 
 import json
+import sys
 import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from sandyard.cli.launch_failures import describe_launches, launch_notes
 from sandyard.cli.stack import JsonOption, StackOption, open_stack
 from sandyard.cli.tables import print_table, printable
 
@@ -29,7 +31,7 @@ def describe_host(host: "Host", now: float) -> dict[str, Any]:
     }
 
 
-def print_hosts(described: Sequence[dict[str, Any]]) -> None:
+def print_hosts(described: Sequence[dict[str, Any]], launches: dict[str, Any]) -> None:
     rows = [
         [h["id"], h["state"], h["ami"] or "-", h["kernel"] or "-", h["claimed"], h["warm"], _memory(h)]
         for h in described
@@ -38,6 +40,8 @@ def print_hosts(described: Sequence[dict[str, Any]]) -> None:
     for host in described:
         for problem in host["problems"]:
             print(f"\n{host['id']}: " + "\n  ".join(map(printable, problem.splitlines())))
+    for note in launch_notes(launches, described):
+        print(f"\n{note}")
 
 
 def _memory(host: dict[str, Any]) -> str:
@@ -46,8 +50,11 @@ def _memory(host: dict[str, Any]) -> str:
 
 def hosts(stack: StackOption = None, as_json: JsonOption = False) -> None:
     """List each host's state, AMI, kernel and load, and why any is not ready."""
-    described = [describe_host(host, time.time()) for host in open_stack(stack).store.hosts.all()]
+    store, now = open_stack(stack).store, time.time()
+    described, launches = [describe_host(host, now) for host in store.hosts.all()], describe_launches(store, now)
     if as_json:
         print(json.dumps(described, indent=2))
+        for note in launch_notes(launches, described):  # a list of hosts has no place for those that are gone
+            print(note, file=sys.stderr)
     else:
-        print_hosts(described)
+        print_hosts(described, launches)

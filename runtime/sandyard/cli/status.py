@@ -9,6 +9,7 @@ import typer
 
 from sandyard.cli.errors import CliError
 from sandyard.cli.hosts import describe_host, print_hosts
+from sandyard.cli.launch_failures import describe_launches, launch_notes
 from sandyard.cli.stack import JsonOption, StackOption, open_stack
 from sandyard.cli.tables import print_table
 
@@ -48,6 +49,7 @@ def observe(store: "Store", images: list[str]) -> dict[str, Any]:
         "waiting_for": waiting_for,
         "failed": [pool["image"] for pool in watched if pool["state"] == _FAILED],
         "hosts": [describe_host(host, now) for host in hosts],
+        "launches": describe_launches(store, now),
         "pools": pools,
         "workspaces": workspaces,
     }
@@ -90,6 +92,7 @@ def _wait_until_ready(store: "Store", images: list[str], timeout: float) -> dict
             return seen
         hosts = [f"; {host['id']} is {host['state']}" for host in seen["hosts"] if host["state"] != "ready"]
         progress = f"Waiting for {', '.join(seen['waiting_for'])}{''.join(hosts)}"
+        progress = "\n".join([progress, *launch_notes(seen["launches"])])
         if progress != said:
             print(progress, file=sys.stderr)
             said = progress
@@ -101,7 +104,7 @@ def _time_left(workspace: dict[str, Any]) -> str:
 
 
 def _print(seen: dict[str, Any]) -> None:
-    print_hosts(seen["hosts"])
+    print_hosts(seen["hosts"], seen["launches"])
     print()
     pools = [
         [pool["image"], pool["version"] or "-", pool["state"], f"{pool['warm']}/{pool['target']}"]

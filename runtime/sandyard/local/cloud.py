@@ -127,6 +127,15 @@ class LocalCloud:
         with self._vpc() as network, vpc.dropping(network, address, self._require_running().port):
             yield
 
+    @contextmanager
+    def failing_launches(self, message: str) -> Iterator[None]:
+        """Auto Scaling launches nothing and records `message`, as it does when a quota or EC2's capacity runs out."""
+        self.state.launch_failure.write_text(message)
+        try:
+            yield
+        finally:
+            self.state.launch_failure.unlink()
+
     def losing(
         self, what: Literal["request", "reply"], *matching: str, sender: str | None = None, times: int | None = None
     ) -> AbstractContextManager[Callable[[], int]]:

@@ -17,6 +17,7 @@ from sandyard.local.alb.targets import Targets
 from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.api import Api
+from sandyard.local.aws.mends import launches
 from sandyard.local.faults import Faults
 from sandyard.local.fleet import Fleet
 from sandyard.local.functions import Functions, Outcome
@@ -36,6 +37,7 @@ class Cloud:
         self._targets = Targets()
         self._balancers = Balancers(self._functions, self._targets)
         self._schedules = TaskPerItem(partial(keep_firing, self._functions))
+        launches.connect(state)
         self.account = Account(self._open_public_port, self._targets.health, self._changed)
         self._fleet = Fleet(state, record, self.account.read_object)
 

@@ -59,6 +59,15 @@ class State:
         """Each name that the VPC's resolver was asked, one a line."""
         return self.logs / "lookups.log"
 
+    def console_log(self, instance_id: str) -> Path:
+        """The instance's serial console, as GetConsoleOutput reads it."""
+        return self.logs / f"{instance_id}-console.log"
+
+    @property
+    def launch_failure(self) -> Path:
+        """While this file exists, Auto Scaling's launches fail with its text."""
+        return self.root / "launch-failure"
+
     @property
     def calls(self) -> Path:
         """The calls that the IAM simulator has judged."""

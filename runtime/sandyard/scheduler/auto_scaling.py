@@ -3,12 +3,16 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import boto3
 
 from sandyard.spec.settings import FleetSettings
 from sandyard.store.connect import client_config
+
+_RECENT_ACTIVITIES = 20
+_CONSOLE_CHARACTERS = 64 * 1024
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,17 @@ class Group:
     instances: dict[str, Instance]  # without those on their way out
     leaving: frozenset[str]
     ami: str | None
+    template: str = ""  # its id and version
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.instances) < self.desired
+
+
+@dataclass(frozen=True)
+class Launch:
+    at: float
+    error: str | None
 
 
 def _template_of(group_or_instance: Mapping[str, Any]) -> tuple[str | None, str | None]:
@@ -37,6 +52,10 @@ class AutoScaling:
     def __init__(self, session: boto3.Session) -> None:
         self._client = session.client("autoscaling", config=client_config(read_timeout=10))
         self._ssm = session.client("ssm", config=client_config(read_timeout=10))
+        # For calls that only explain a failure. Made on first use, since EC2's model is large and slow to load.
+        impatient = client_config(read_timeout=3, attempts=1)
+        self._ec2 = cache(lambda: session.client("ec2", config=impatient))
+        self._activities = cache(lambda: session.client("autoscaling", config=impatient))
 
     def observe(self, fleet: FleetSettings) -> Group:
         pages = self._client.get_paginator("describe_auto_scaling_groups").paginate(AutoScalingGroupNames=[fleet.group])
@@ -53,7 +72,29 @@ class AutoScaling:
             else:
                 leaving.add(instance_id)
         ami = self._ssm.get_parameter(Name=fleet.ami_parameter)["Parameter"]["Value"] if fleet.ami_parameter else None
-        return Group(group["MinSize"], group["MaxSize"], group["DesiredCapacity"], instances, frozenset(leaving), ami)
+        sizes = group["MinSize"], group["MaxSize"], group["DesiredCapacity"]
+        return Group(*sizes, instances, frozenset(leaving), ami, template="{}:{}".format(*_template_of(group)))
+
+    def last_launch(self, fleet: FleetSettings) -> Launch | None:
+        """The newest launch that has ended, among the group's recent activities."""
+        paginator = self._activities().get_paginator("describe_scaling_activities")
+        pages = paginator.paginate(AutoScalingGroupName=fleet.group, PaginationConfig={"PageSize": _RECENT_ACTIVITIES})
+        launches = [
+            activity
+            for activity in next(iter(pages))["Activities"]
+            if activity.get("Description", "").startswith("Launching")
+            and activity["StatusCode"] in ("Successful", "Failed", "Cancelled")
+        ]
+        if not launches:
+            return None
+        last = max(launches, key=lambda activity: activity["StartTime"])
+        error = None if last["StatusCode"] == "Successful" else last.get("StatusMessage", last["StatusCode"])
+        return Launch(last["StartTime"].timestamp(), error)
+
+    def console_of(self, instance_id: str) -> str:
+        """The end of what the instance has written to its serial console."""
+        console: str = self._ec2().get_console_output(InstanceId=instance_id, Latest=True).get("Output", "")
+        return console[-_CONSOLE_CHARACTERS:]
 
     def ami_written_at(self, fleet: FleetSettings) -> float | None:
         if not fleet.ami_parameter:

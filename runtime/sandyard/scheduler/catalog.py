@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from sandyard.scheduler.errors import ApiError, NotYetBuiltError
+from sandyard.scheduler.errors import HOSTS_FAILING, ApiError, NotYetBuiltError
 from sandyard.store.builds import Version, version_name
 from sandyard.store.checkpoints import Checkpoint
 from sandyard.store.connect import Store
@@ -59,7 +59,7 @@ class Catalog:
         if serving and version_id in ("", serving.id):
             return Source(serving, self._releases[image])
         if not version_id:
-            raise self._not_built(image)
+            raise self._not_built(image, now)
         build = self._store.builds.get(template)
         if build is None or not build.is_usable:
             kept = ", ".join(build.id for build in self._store.builds.of_image(image) if build.is_usable)
@@ -72,10 +72,12 @@ class Catalog:
             self._releases, self._read_at = self._store.releases.all(), now
         return self._releases[image].serving(now) if image in self._releases else None
 
-    def _not_built(self, image: str) -> ApiError:
+    def _not_built(self, image: str, now: float) -> ApiError:
         builds = self._store.builds.of_image(image)
         if builds and builds[0].state == "failed":
             return ApiError(500, f"image {image!r} failed to build; `sandyard image logs {image}` says why")
+        if self._store.launches.read().is_failing(now):
+            return NotYetBuiltError(image, f"has not been built yet, and {HOSTS_FAILING}")
         return NotYetBuiltError(image)
 
     def _image_with_servers(self, images: list[str], servers: set[str], now: float) -> str:

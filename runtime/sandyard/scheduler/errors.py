@@ -1,5 +1,8 @@
 """Refusals, in the shape that E2B's clients read."""
 
+# The reason itself is for operators: it may name the account's mirrors, quotas and addresses.
+HOSTS_FAILING = "new hosts are failing to start; `sandyard status` says why"
+
 
 class ApiError(Exception):
     """Without `retry_after`, clients are told not to try again."""
@@ -13,8 +16,8 @@ class ApiError(Exception):
 class NotYetBuiltError(ApiError):
     """No fault, so it raises no alarm: a new stack answers this until its first build ends."""
 
-    def __init__(self, image: str) -> None:
-        super().__init__(503, f"image {image!r} is being built for the first time", retry_after=10)
+    def __init__(self, image: str, why: str = "is being built for the first time") -> None:
+        super().__init__(503, f"image {image!r} {why}", retry_after=10)
 
 
 def no_such_workspace(workspace_id: str, why: str | None = None) -> ApiError:

@@ -28,7 +28,9 @@ def plan_fleet(
     refused_at: float | None,
     has_builds: bool,
     now: float,
+    retry_at: float = 0,
 ) -> FleetPlan:
+    """No host is launched before `retry_at`."""
     slots = fleet.workspaces_per_host
     members = [host for host in hosts if host.id in group.instances]
     alive = [host for host in members if host.lost_at is None]
@@ -53,12 +55,16 @@ def plan_fleet(
         needed + fleet.surge - len(staying),
         fleet.max_hosts + fleet.surge - remaining,
     )
+    size = remaining + max(launches, 0)
+    if now < retry_at:
+        # Hosts that are starting are protected from scale-in and go on, but Auto Scaling will not replace them.
+        size = sum(host.ready_at is not None and host.id not in terminate for host in members)
     is_rolling = any(host in staying for host in outdated)
     ready = [host for host in staying if host.state(now) == "ready"]
     return FleetPlan(
         cordon=[host.id for host in cordon],
         terminate=terminate,
-        size=remaining + max(launches, 0),
+        size=size,
         pool_targets=share_pools(pools, ready, slots, needed, is_rolling=is_rolling),
     )
 

@@ -26,7 +26,8 @@ def emit(store: Store, values: Mapping[metrics.Metric, float], image: str | None
 def report_platform(store: Store, now: float, ami_written_at: float | None = None) -> None:
     hosts, releases = store.hosts.all(), store.releases.all()
     of_ami = {} if ami_written_at is None else {metrics.AMI_AGE: now - ami_written_at}
-    emit(store, _of_fleet(hosts, now) | of_ami | {metrics.TICKS: 1})
+    of_launches = {metrics.HOSTS_FAILING: store.launches.read().is_failing(now)}
+    emit(store, _of_fleet(hosts, now) | of_ami | of_launches | {metrics.TICKS: 1})
     ready = [host for host in hosts if host.state(now) == "ready"]
     for name in store.settings.current().images:
         values = _of_builds(store.builds.of_image(name), now)

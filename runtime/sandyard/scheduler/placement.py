@@ -8,7 +8,7 @@ from itertools import islice
 
 from sandyard.scheduler.admission import Admission, RepeatedRequestError
 from sandyard.scheduler.catalog import Source
-from sandyard.scheduler.errors import ApiError
+from sandyard.scheduler.errors import HOSTS_FAILING, ApiError
 from sandyard.scheduler.seats import OverQuotaError
 from sandyard.spec.settings import PlatformSettings
 from sandyard.store.builds import Version
@@ -153,7 +153,7 @@ class Placement:
             return f"a host has stopped admitting: {halted[0].not_admitting}"
         if any(host.state(now) == "unfit" for host in hosts):
             return "a host cannot run workspaces; `sandyard hosts` says why"
-        return "a host is on its way"
+        return HOSTS_FAILING if self._store.launches.read().is_failing(now) else "a host is on its way"
 
 
 def _roomy(hosts: Sequence[Host], room: Room, slots: int, now: float) -> list[Host]:

@@ -12,6 +12,7 @@ from sandyard.scheduler.auto_scaling import AutoScaling, Group
 from sandyard.scheduler.environment import store_from_environment
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.fleet_plan import plan_fleet
+from sandyard.scheduler.launching import track_launches
 from sandyard.scheduler.losses import settle_losses
 from sandyard.scheduler.monitoring import report_platform
 from sandyard.scheduler.placement import Placement
@@ -43,8 +44,9 @@ def run_round(store: Store, auto_scaling: AutoScaling, now: float) -> float | No
     images = advance_images(store, settings, hosts, now)
     has_builds = any(build.is_pending for builds in images.builds.values() for build in builds)
 
+    retry_at = track_launches(store, auto_scaling, settings, list(hosts.values()), group, now).retry_at
     plan = plan_fleet(
-        settings.fleet, images.pools, list(hosts.values()), group, store.ticks.last_refusal(), has_builds, now
+        settings.fleet, images.pools, list(hosts.values()), group, store.ticks.last_refusal(), has_builds, now, retry_at
     )
     rung = set(plan.cordon)
     for host_id in plan.cordon:

@@ -28,6 +28,7 @@ HOSTS_READY = Metric("HostsReady")
 HOSTS_SILENT = Metric("HostsSilent")
 HOSTS_LOST = Metric("HostsLost")  # lost in the last few minutes, other than by draining
 HOST_OUTAGE = Metric("HostOutage")  # 1 while so many are silent that none is reaped
+HOSTS_FAILING = Metric("HostsFailing")  # 1 while new hosts fail to launch, boot or become ready
 WORKSPACES_CLAIMED = Metric("WorkspacesClaimed")
 AMI_AGE = Metric("AmiAge", "Seconds")  # since the pointer to the host AMI was last written
 POOL_WARM = Metric("PoolWarm", dimensions=_BY_IMAGE)

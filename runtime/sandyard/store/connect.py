@@ -12,6 +12,7 @@ from sandyard.store.builds import Builds
 from sandyard.store.checkpoints import Checkpoints
 from sandyard.store.doorbells import Doorbells
 from sandyard.store.host_records import Hosts
+from sandyard.store.launches import Launches
 from sandyard.store.leases import Leases
 from sandyard.store.metrics import Metrics
 from sandyard.store.pauses import Pauses
@@ -67,6 +68,7 @@ class Store:
         self.build_logs = BuildLogs(self)
         self.releases = Releases(records)
         self.hosts = Hosts(records)
+        self.launches = Launches(records)
         self.doorbells = Doorbells(records)
         self.leases = Leases(records)
         self.api_keys = ApiKeys(records)
