@@ -1,8 +1,10 @@
+import re
 import socket
+import subprocess
 
 import pytest
 
-from sandyard.builder.debian_sources import sources_at
+from sandyard.builder.debian_sources import KEYRING, sources_at
 from tests.support.releases import serve_folder
 
 MAIN, UPDATES, SECURITY = "/debian trixie", "/debian trixie-updates", "/debian-security trixie-security"
@@ -24,3 +26,15 @@ def test_a_mirror_that_does_not_answer_is_not_taken_to_lack_security_fixes():
         root = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
         assert sources_at(f"{root}/debian") == [f"deb {root}{source} main" for source in (MAIN, UPDATES, SECURITY)]
         assert sources_at(root) == [f"deb {root} trixie main", f"deb {root} trixie-updates main"]
+
+
+def test_the_keyring_holds_debian_13s_three_archive_keys_and_no_other(tmp_path):
+    """The fingerprints are those of the keys in Debian's own debian-archive-keyring package."""
+    listing = subprocess.check_output(
+        ["gpg", "--homedir", tmp_path, "--with-colons", "--show-keys", KEYRING], text=True
+    )
+    assert set(re.findall(r"^pub:.*\nfpr:+(\w+):", re.sub(r"(?m)^rvk:.*\n", "", listing), re.M)) == {
+        "04B54C3CDCA79751B16BC6B5225629DF75B188BD",  # the archive
+        "5E04A1E3223A19A20706E20F9904613D4CCE68C6",  # the security archive
+        "41587F7DB8C774BCCF131416762F67A0B2C39DE4",  # the release team
+    }

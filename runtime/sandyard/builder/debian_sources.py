@@ -3,8 +3,11 @@
 import urllib.error
 import urllib.request
 from http import HTTPStatus
+from pathlib import Path
 
 SUITE = "trixie"
+# The public keys that sign the suite, its updates and its security fixes. A test holds them to their fingerprints.
+KEYRING = Path(__file__).with_name("debian-13.asc")
 _PROBE_SECONDS = 15
 
 

@@ -2,13 +2,14 @@
 
 import os
 import re
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandyard.builder.debian_sources import SUITE, sources_at
+from sandyard.builder.debian_sources import KEYRING, SUITE, sources_at
 from sandyard.builder.errors import BuildError
 from sandyard.spec.units import MIB
 
@@ -52,13 +53,23 @@ def debian_tree(
         raise BuildError("building an image needs root")
     if mirror is not None and not re.fullmatch(r"https?://[!-~]+", mirror):
         raise BuildError(f"the Debian mirror must be an http or https URL, not {without_credentials(mirror)!r}")
-    with tempfile.TemporaryDirectory(dir=parent) as scratch:
+    with tempfile.TemporaryDirectory(dir=parent) as scratch, _debian_keys() as keys:
         tree = Path(scratch, "tree")
         mmdebstrap = ["mmdebstrap", "--mode=root", "--format=directory", f"--variant={variant}", *options]
+        mmdebstrap.append(f"--keyring={keys}")
         mmdebstrap += [f"--include={package}" for package in packages]
         sources = sources_at(mirror) if mirror else []
         run("Installing Debian's packages", [*_CONFINED, *mmdebstrap, SUITE, tree, *sources])
         yield tree
+
+
+@contextmanager
+def _debian_keys() -> Iterator[Path]:
+    """A folder with Debian's archive keys, which apt's unprivileged user can read. Ubuntu's apt trusts none of them."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        os.chmod(shutil.copy(KEYRING, folder), 0o644)
+        yield Path(folder)
 
 
 def make_ext4(tree: Path, drive: Path, *, writable: bool) -> None:
