@@ -105,6 +105,16 @@ class LocalCloud:
                 listener = stack.enter_context(socket.create_server((address, port), backlog=1024))
             yield listener, address
 
+    def pointing(self, name: str, target: str) -> AbstractContextManager[None]:
+        """Makes `name`, which may be `*.suffix`, a CNAME of a served name, or a further name for a served address."""
+        return vpc.pointing(self.state, name, target)
+
+    @contextmanager
+    def network_card(self, address: str) -> Iterator[int]:
+        """A tap device's descriptor, with which a virtual machine takes an instance's address in the VPC."""
+        with self._vpc() as network, vpc.tap_to(network, address) as device:
+            yield device
+
     def tls_context(self, name: str) -> ssl.SSLContext:
         """For a server called `name`, with a certificate that this cloud's hosts trust."""
         from sandyard.local.certificates import server_context  # needs the `moto` extra, which the CLI does not

@@ -13,6 +13,8 @@ class Function:
     name: str
     region: str
     role: str
+    runtime: str
+    architecture: str
     handler: str
     timeout: int
     memory: int
@@ -35,6 +37,7 @@ class Schedule:
 @dataclass(frozen=True)
 class Instance:
     id: str
+    vpc: str
     address: str
     ami: str
     role: str

@@ -21,7 +21,7 @@ from sandyard.local.deployment import Function
 from sandyard.local.environment import aws_variables
 from sandyard.local.state import State
 from sandyard.local.tasks import spawn
-from sandyard.local.unpack import unpack
+from sandyard.local.unpack import add_native_modules, unpack
 
 MAX_WORKERS = 32
 MAX_PAYLOAD_BYTES = 6 * 1024 * 1024
@@ -147,6 +147,7 @@ class Pool:
     async def _start_worker(self) -> Worker:
         function = self.function
         code = await asyncio.to_thread(unpack, function.code, self._state.code)
+        await asyncio.to_thread(add_native_modules, code, function.runtime, function.architecture)
         variables = {
             "PATH": "/usr/local/bin:/usr/bin:/bin",
             "LANG": "C.UTF-8",

@@ -18,6 +18,7 @@ from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.api import Api
 from sandyard.local.aws.mends import launches
+from sandyard.local.aws.vpc_dns import VpcDns
 from sandyard.local.faults import Faults
 from sandyard.local.fleet import Fleet
 from sandyard.local.functions import Functions, Outcome
@@ -88,14 +89,16 @@ def serve(state: State, record: Record, machine_network: int, listener: socket.s
     certificates.create_authority(state)
     if record.starts_hosts:
         vpc.create(machine_network)
-        resolver.start(state)
         GitServer(state.repositories).start(vpc.add_name(state, repositories.HOST))
 
     async def run() -> None:
         cloud = Cloud(state, record, machine_network)
         # The second socket is in the VPC's namespace, for hosts and functions.
         listeners = [listener, socket.create_server(("", record.port), backlog=1024)]
-        Api(cloud.account, cloud.invoke, Faults(state.faults), Access(state), record.token).start(listeners)
+        api = Api(cloud.account, cloud.invoke, Faults(state.faults), Access(state), record.token)
+        api.start(listeners)
+        if record.starts_hosts:
+            resolver.start(state, VpcDns(cloud.account, api.shim))
         with ready, suppress(BrokenPipeError):
             ready.send(b"1")
         await cloud.keep_draining()

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import sysconfig
 import tempfile
 import zipfile
 from contextlib import suppress
@@ -21,3 +22,17 @@ def unpack(archive: bytes, parent: Path) -> Path:
             with suppress(OSError):  # another thread was first
                 partial.rename(directory)
     return directory
+
+
+def add_native_modules(code: Path, runtime: str, architecture: str) -> None:
+    """Lets a function that was built for another Python or processor run on the cloud's own.
+
+    Beside each extension module that Lambda would load with that runtime and architecture, this links the cloud's
+    build of the same module. One that Lambda could not load gets no link, and so fails here too.
+    """
+    version = runtime.removeprefix("python").replace(".", "")
+    suffix = f".cpython-{version}-{architecture.replace('arm64', 'aarch64')}-linux-gnu.so"
+    for module in code.rglob(f"*{suffix}"):
+        ours = module.with_name(module.name.removesuffix(suffix) + sysconfig.get_config_var("EXT_SUFFIX"))
+        with suppress(FileExistsError):
+            ours.symlink_to(Path(sysconfig.get_path("platlib"), ours.relative_to(code)))

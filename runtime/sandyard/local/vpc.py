@@ -1,11 +1,13 @@
 """The VPC is the cloud's own network namespace: a router between hosts, with slirp4netns as its NAT gateway."""
 
+import fcntl
 import ipaddress
 import os
 import re
+import struct
 import subprocess
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from sandyard.local import linux
@@ -17,6 +19,8 @@ ROUTER = "198.18.0.1"
 NAT_NETWORK, NAT_GATEWAY, NAT_RESOLVER = "198.18.1.0/24", "198.18.1.2", "198.18.1.3"
 NAT_LINK = "nat"
 SERVED_NETWORK = ipaddress.ip_network("172.31.254.0/24")
+
+_TUNSETIFF, _TAP_WITH_OFFLOADS = 0x400454CA, 0x5002  # IFF_TAP | IFF_NO_PI | IFF_VNET_HDR
 
 MASQUERADE = f"""
 table ip vpc {{
@@ -72,6 +76,18 @@ def join(address: str) -> None:
     os.close(vpc)
 
 
+@contextmanager
+def tap_to(network: int, address: str) -> Iterator[int]:
+    """The descriptor of a tap device that the router sends `address` to, for a virtual machine's network card."""
+    link = f"tap{os.urandom(4).hex()}"
+    with ExitStack() as stack:
+        with linux.in_network(network):
+            device = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
+            fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", link.encode(), _TAP_WITH_OFFLOADS))
+            linux.ip(f"link set {link} up", f"route replace {address}/32 dev {link} src {ROUTER}")
+        yield device.fileno()
+
+
 def set_route_out(present: bool) -> None:
     if present:
         linux.ip(f"link set {NAT_LINK} up", f"route replace default via {NAT_GATEWAY}")
@@ -99,6 +115,33 @@ def served_address(state: State, name: str) -> str | None:
     with suppress(FileNotFoundError):
         return os.readlink(state.names / name)
     return None
+
+
+def target_of(state: State, name: str) -> str | None:
+    """The address or the other name that `name` is served as, by itself or by the nearest wildcard above it."""
+    if not is_name(name):
+        return None
+    labels = name.split(".")
+    for pattern in (name, *(".".join(["*", *labels[start:]]) for start in range(1, len(labels)))):
+        with suppress(FileNotFoundError):
+            return os.readlink(state.names / pattern)
+    return None
+
+
+def is_served_address(target: str) -> bool:
+    return target in map(str, SERVED_NETWORK.hosts())
+
+
+@contextmanager
+def pointing(state: State, pattern: str, target: str) -> Iterator[None]:
+    """A name, or `*.suffix`, as a CNAME of another served name, or as a further name for a served address."""
+    if not is_name(pattern.removeprefix("*.")) or not is_name(target):
+        raise CloudError(f"Cannot point {pattern!r} at {target!r}: both must be like api.demo.test.")
+    (state.names / pattern).symlink_to(target)
+    try:
+        yield
+    finally:
+        (state.names / pattern).unlink(missing_ok=True)
 
 
 def is_name(name: str) -> bool:

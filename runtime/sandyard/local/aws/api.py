@@ -34,7 +34,7 @@ class Api:
         self._account, self._invoker, self._faults, self._access = account, invoker, faults, access
         self._token = token
         self._moto = DomainDispatcherApplication(create_backend_app)
-        self._shim = Shim(FirewallEndpoints)
+        self.shim = Shim(FirewallEndpoints)
         self._replays = Replays()
 
     def start(self, listeners: list[socket.socket]) -> None:
@@ -71,8 +71,8 @@ class Api:
 
     def _perform(self, request: Request, region: str, service: str) -> Response:
         try:
-            if service in self._shim.services:
-                return self._shim.answer(region, service, request)
+            if service in self.shim.services:
+                return self.shim.answer(region, service, request)
             if quota := answer_about_quota(request, service):
                 return quota
             return Response.from_app(self._moto, request.environ | {"RAW_URI": request.environ["REQUEST_URI"]})

@@ -60,6 +60,8 @@ def _functions() -> Iterator[Function]:
                 name=function.function_name,
                 region=function.region,
                 role=function.role.rpartition("/")[2],
+                runtime=function.run_time or "",
+                architecture=function.architectures[0],
                 handler=function.handler or "",
                 timeout=int(function.timeout),
                 memory=int(function.memory_size),
@@ -90,6 +92,7 @@ def _instances() -> Iterator[Instance]:
         for member in backend.describe_auto_scaling_instances([]):
             yield Instance(
                 id=member.instance_id,
+                vpc=member.instance.vpc_id,
                 address=member.instance.private_ip,
                 ami=member.instance.image_id,
                 role=_role_of(member.auto_scaling_group),

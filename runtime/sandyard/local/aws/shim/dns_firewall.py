@@ -1,13 +1,16 @@
-"""Route 53 Resolver's DNS Firewall. No query is ever filtered."""
+"""Route 53 Resolver's DNS Firewall, whose rules the VPC's resolver applies."""
 
 import re
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 from sandyard.local.aws.shim.protocol import Operations
+from sandyard.local.aws.shim.query_logs import QueryLogs
 from sandyard.local.aws.shim.records import Records, RefusalError, add_tags, kebab_case, new_id, remove_tags
 from sandyard.local.aws.wire import ACCOUNT_ID
 from sandyard.local.deployment import Json
+from sandyard.local.dns_filter import DnsRule
 
 LIST, GROUP, ASSOCIATION = "FirewallDomainList", "FirewallRuleGroup", "FirewallRuleGroupAssociation"
 ID_PREFIXES = {LIST: "rslvr-fdl", GROUP: "rslvr-frg", ASSOCIATION: "rslvr-frgassoc"}
@@ -38,7 +41,9 @@ class DnsFirewall:
     def __init__(self, region: str) -> None:
         self._records = Records("route53resolver", region, exists=self.invalid, in_use="ConflictException")
         self._configs: dict[str, Json] = {}
+        self.query_logs = QueryLogs(self._records)
         self.operations: Operations = {
+            **self.query_logs.operations,
             **{f"Create{kind}": partial(self._create, kind) for kind in (LIST, GROUP)},
             **{f"Delete{kind}": partial(self._delete, kind) for kind in (LIST, GROUP)},
             **{f"Get{kind}": partial(self._get, kind) for kind in ID_PREFIXES},
@@ -58,6 +63,21 @@ class DnsFirewall:
             "TagResource": lambda request: add_tags(self._tagged(request), request["Tags"]),
             "UntagResource": lambda request: remove_tags(self._tagged(request), request["TagKeys"]),
         }
+
+    def rules_of(self, vpc: str) -> list[DnsRule]:
+        """In order of priority: that of their group's association first, then their own."""
+        by_priority = itemgetter("Priority")
+        associations = [record for record in self._records.values() if record.get("VpcId") == vpc]
+        return [
+            DnsRule(
+                self._domains(rule),
+                rule["Action"],
+                rule.get("BlockResponse"),
+                trusts_redirection=rule["FirewallDomainRedirectionAction"] == "TRUST_REDIRECTION_DOMAIN",
+            )
+            for association in sorted(associations, key=by_priority)
+            for rule in sorted(self._rules(association), key=by_priority)
+        ]
 
     def _create(self, kind: str, request: Json) -> Json:
         made = new_id(ID_PREFIXES[kind])

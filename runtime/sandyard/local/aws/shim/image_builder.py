@@ -45,6 +45,7 @@ class ImageBuilder:
         self.operations: Operations = {
             "ListTagsForResource": lambda request: self._records[request["resourceArn"]],
             "ListImages": lambda _: {"imageVersionList": []},
+            "StartImagePipelineExecution": self._start,
             "TagResource": self._tag,
             "UntagResource": self._untag,
         }
@@ -75,6 +76,10 @@ class ImageBuilder:
     def _delete(self, kind: str, request: Json) -> Json:
         self._records.remove(request[arn_field(kind)])
         return request
+
+    def _start(self, request: Json) -> Json:
+        recipe = self._records[request["imagePipelineArn"]]["imageRecipeArn"]
+        return {"imageBuildVersionArn": f"{recipe.replace(':image-recipe/', ':image/')}/1"}
 
     def _tag(self, request: Json) -> Json:
         self._records[request["resourceArn"]]["tags"].update(request["tags"])

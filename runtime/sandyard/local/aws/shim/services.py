@@ -21,6 +21,9 @@ class Shim:
         }
         self._regional: dict[tuple[str, str], Service] = {}
 
+    def resolvers(self) -> list[DnsFirewall]:
+        return [service for service in self._regional.values() if isinstance(service, DnsFirewall)]
+
     def answer(self, region: str, name: str, request: Request) -> Response:
         if (region, name) not in self._regional:
             self._regional[region, name] = self.services[name](region)
