@@ -1,42 +1,24 @@
 """Makes `pulumi destroy` delete a pipeline's AMIs and their snapshots."""
 
-import json
-from pathlib import Path
-
 import pulumi
 import pulumi_aws as aws
 
 from sandyard_aws import iam
-from sandyard_aws.bundle import LAMBDA_TARGET
 from sandyard_aws.component import Component
-from sandyard_aws.logs import written_log_group
+from sandyard_aws.deploy_function import invoke_on_deploy
 
 AMI_TAG = "sandyard:recipe"
-_SOURCE = Path(__file__).parent / "functions/sweep_amis.py"
 
 
 def sweep_on_destroy(owner: Component, recipe: str, pointers: str) -> aws.lambda_.Invocation:
     """The parameters below `pointers` must depend on the result, so that they are gone before it is."""
-    role = iam.service_role(owner, "ami-sweep", "lambda")
-    logs, may_log = written_log_group(owner, "ami-sweep", role)
-    may_sweep = iam.grant(owner, role, "delete-amis", *_statements(owner, recipe, pointers))
-    function = aws.lambda_.Function(
-        f"{owner.name}-ami-sweep",
-        role=role.arn,
-        handler=f"{_SOURCE.stem}.handler",
-        runtime=f"python{LAMBDA_TARGET.python}",
-        code=pulumi.AssetArchive({_SOURCE.name: pulumi.StringAsset(_SOURCE.read_text())}),
-        memory_size=512,
-        timeout=600,
-        logging_config={"log_format": "Text", "log_group": logs.name},
-        opts=owner.child(depends_on=[may_log, may_sweep]),
-    )
-    return aws.lambda_.Invocation(
-        f"{owner.name}-ami-sweep",
-        function_name=function.name,
-        input=json.dumps({"recipe": recipe, "pointers": pointers, "tag": AMI_TAG}),
-        lifecycle_scope="CRUD",
-        opts=owner.child(),
+    return invoke_on_deploy(
+        owner,
+        "ami-sweep",
+        module="sweep_amis",
+        grant="delete-amis",
+        statements=_statements(owner, recipe, pointers),
+        event={"recipe": recipe, "pointers": pointers, "tag": AMI_TAG},
     )
 
 

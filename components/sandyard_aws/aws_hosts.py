@@ -18,6 +18,8 @@ def aws_rules(region: str) -> list[str]:
     suffix = partition_of(region).dns_suffix
     # boto3 dials <account>.ddb and <bucket>.s3. What lies behind those is limited by the gateway endpoints.
     names = [f"{label}.{region}.{suffix}" for label in (*_HOST_SERVICES, *_BUILD_SERVICES, "*.ddb", "*.s3")]
+    # The targets of those buckets' CNAMEs. Until the recipe has run, systemd-resolved asks for them by themselves.
+    names += [f"{label}.{region}.{suffix}" for label in ("s3-r-w", "s3-w")]
     if region == "us-east-1":
-        names.append("*.s3.amazonaws.com")
+        names += ["*.s3.amazonaws.com", "s3-1-w.amazonaws.com"]
     return sorted(f"{name}:443" for name in names)

@@ -37,6 +37,7 @@ class EgressAllowlist(Component):
         self.policy = args.policy
         self.gateway_endpoints = self._gateway_endpoints(args) if args.route_tables else {}
         self.dns_rules = self._dns_firewall(args.vpc_id) if args.policy.dns_firewall else None
+        self.dns_log_group = self._log_dns_queries(args.vpc_id) if args.policy.dns_firewall else None
         self.firewall = self._network_firewall(args) if args.policy.network_firewall else None
         self.firewall_endpoints: dict[str, pulumi.Output[str]] = {
             zone: self.firewall.firewall_statuses.apply(partial(_endpoint_in, zone))
@@ -94,7 +95,8 @@ class EgressAllowlist(Component):
             firewall_domain_list_id=allowed.id,
             priority=100,
             action="ALLOW",
-            # Or every name in a chain of CNAMEs would have to be listed.
+            # Or every name in a chain of CNAMEs would have to be listed. It holds within one query, so hosts
+            # must not ask for a chain's later names by themselves: see the host recipe.
             firewall_domain_redirection_action="TRUST_REDIRECTION_DOMAIN",
             opts=self.child(),
         )
@@ -109,6 +111,19 @@ class EgressAllowlist(Component):
         )
         route53.ResolverFirewallRuleGroupAssociation(
             self.name, firewall_rule_group_id=group.id, vpc_id=vpc_id, priority=1000, opts=self.child(depends_on=[last])
+        )
+        return group
+
+    def _log_dns_queries(self, vpc_id: pulumi.Input[str]) -> aws.cloudwatch.LogGroup:
+        """To a host, a blocked name looks like one that does not exist. Only this log tells them apart."""
+        group = log_group(self, "dns")
+        config = route53.ResolverQueryLogConfig(self.name, destination_arn=group.arn, opts=self.child())
+        route53.ResolverQueryLogConfigAssociation(
+            self.name,
+            resolver_query_log_config_id=config.id,
+            resource_id=vpc_id,
+            # A VPC logs to one log group at a time.
+            opts=self.child(delete_before_replace=True),
         )
         return group
 

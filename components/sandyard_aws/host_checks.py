@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from hashlib import sha256
+from typing import get_args
 
 from pydantic import ValidationError
 
@@ -10,7 +11,7 @@ from sandyard.spec.host import USABLE_DISK, HostConfig, usable_memory
 from sandyard.spec.stack_loading import Stack, check, key
 from sandyard.spec.validation import size_text
 from sandyard_aws.host_fleet import data_disk_size
-from sandyard_aws.host_recipe import HostRecipe, RecipeTooLargeError
+from sandyard_aws.host_recipe import Architecture, HostRecipe, RecipeTooLargeError
 from sandyard_aws.instance_type import UnfitInstanceTypeError, kvm_instance_type
 
 _KEYS: dict[str | int, KeyPath] = {
@@ -22,10 +23,13 @@ _KEYS: dict[str | int, KeyPath] = {
 
 
 def recipe_of(stack: Stack) -> HostRecipe:
-    url = stack.config.fleet.firecracker_url
+    fleet = stack.config.fleet
+    release: dict[str, object] = {"url": fleet.firecracker_url} if fleet.firecracker_url else {}
+    if fleet.firecracker_sha256:
+        release["sha256"] = dict.fromkeys(get_args(Architecture), fleet.firecracker_sha256)
     return HostRecipe.model_validate(
         {
-            "firecracker": {"url": url} if url else {},
+            "firecracker": release,
             "apt_mirror": stack.mirrors.ubuntu,
             "extra_setup": stack.extra_setup,
             "trusted_ca": stack.trusted_ca,
@@ -44,7 +48,9 @@ def _recipe_is_sound(stack: Stack) -> Iterator[Mistake]:
     except ValidationError as error:
         # Without the value: a file given as a certificate may hold a private key.
         for details in error.errors():
-            yield Mistake(_KEYS[details["loc"][0]], details["msg"].removeprefix("Value error, "))
+            is_checksum = details["loc"][:2] == ("firecracker", "sha256")
+            where = key("fleet", "firecracker_sha256") if is_checksum else _KEYS[details["loc"][0]]
+            yield Mistake(where, details["msg"].removeprefix("Value error, "))
     except RecipeTooLargeError as error:
         yield Mistake(_KEYS["extra_setup" if stack.extra_setup else "trusted_ca"], str(error))
 

@@ -13,6 +13,7 @@ from pulumi_aws import imagebuilder
 from sandyard_aws import iam
 from sandyard_aws.ami_sweep import AMI_TAG, sweep_on_destroy
 from sandyard_aws.component import Component
+from sandyard_aws.deploy_function import invoke_on_deploy
 from sandyard_aws.host_recipe import HostRecipe
 from sandyard_aws.logs import log_group
 from sandyard_aws.network import allow_tcp_out
@@ -32,6 +33,7 @@ class HostImageArgs:
     architecture: str = "x86_64"
     parent: str | None = None  # an AMI id or ssm:<name>; None: Ubuntu 24.04
     rebuild: str = "rate(7 days)"
+    build_after: Sequence[pulumi.Resource] = ()  # what gives the subnet its route out
 
 
 class HostImage(Component):
@@ -54,7 +56,7 @@ class HostImage(Component):
             name=f"{pointers}/{_digest(self.parent_image)}",  # a new parent starts a new pointer
             type="String",
             data_type="aws:ec2:image",
-            # A pipeline builds nothing until its schedule fires. Until then, hosts set themselves up from the parent.
+            # Until the first build ends, hosts set themselves up from the parent.
             value=parent.id,
             opts=self.child(ignore_changes=["value"], depends_on=[self.sweep]),
         )
@@ -80,11 +82,31 @@ class HostImage(Component):
             ),
             opts=self.child(),
         )
+        self.first_build = self._start_first_build(args.build_after)
         self.lifecycle_policy = self._lifecycle_policy()
         self.register_outputs({"amiParameter": self.pointer.name})
 
     def grant_read_pointer(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         return iam.grant(self, role, "read-ami-pointer", iam.allow(["ssm:GetParameter"], [self.pointer.arn]))
+
+    def _start_first_build(self, after: Sequence[pulumi.Resource]) -> aws.lambda_.Invocation:
+        """A pipeline builds nothing until its schedule fires, and a host needs the mirrors until a recipe is baked."""
+        calls = ["imagebuilder:GetImagePipeline", "imagebuilder:StartImagePipelineExecution"]
+        own_role = pulumi.Output.format(
+            "arn:{}:iam::*:role/aws-service-role/imagebuilder.amazonaws.com/*", iam.partition(self)
+        )
+        return invoke_on_deploy(
+            self,
+            "ami-start",
+            module="start_ami_build",
+            grant="start-builds",
+            statements=[
+                iam.allow(calls, [self.pipeline.arn]),
+                iam.allow(["iam:CreateServiceLinkedRole"], [own_role]),
+            ],
+            event={"pipeline": self.pipeline.arn, "recipe": self.recipe.arn},
+            after=[self._may_connect, *after],
+        )
 
     def _find_parent(self, architecture: str) -> aws.ec2.GetAmiResult:
         image_id = self.parent_image
@@ -139,7 +161,7 @@ class HostImage(Component):
         self.security_group = aws.ec2.SecurityGroup(
             name, vpc_id=args.vpc_id, description="Builds the sandyard host AMI", opts=self.child()
         )
-        allow_tcp_out(self, name, self.security_group)
+        self._may_connect = allow_tcp_out(self, name, self.security_group)
         return imagebuilder.InfrastructureConfiguration(
             name,
             instance_profile_name=profile.name,

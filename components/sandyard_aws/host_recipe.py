@@ -43,6 +43,8 @@ _REDIRECTS = {"github.com": ("objects.githubusercontent.com", "release-assets.gi
 _PROGRAM_DIR = "/usr/local/lib/sandyard"
 _UNIT_DIR = "/etc/systemd/system"
 _SCRIPT_FILE = "/var/lib/sandyard-setup.sh"
+_REPORT_FAILURE = f"{_PROGRAM_DIR}/report-failure"
+_SETUP_UNIT = "sandyard-setup.service"
 _STACK_ENVIRONMENT_FILE = CONFIG_DIR / "stack.env"
 
 
@@ -160,12 +162,15 @@ class HostRecipe(Written):
             CONFIG_DIR / HOST_FILE: host_config.model_dump_json(),
             _STACK_ENVIRONMENT_FILE: "".join(f'{name}="{value}"\n' for name, value in environment.items()),
             _SCRIPT_FILE: self.setup_script(),
+            # cloud-init would run the script once. A unit runs it until it succeeds, and reports each failure.
+            f"{_UNIT_DIR}/{_SETUP_UNIT}": _render("units/setup.service"),
+            _REPORT_FAILURE: _render("bin/report-failure"),
         }
         config: dict[str, Any] = {
             "allow_public_ssh_keys": False,
             "mounts": [["ephemeral0"]],  # or cloud-init would take the instance storage for /mnt
             "write_files": [{"path": str(path), "content": content} for path, content in files.items()],
-            "runcmd": [f"bash {_SCRIPT_FILE} && systemctl enable --now --no-block sandyard.target"],
+            "runcmd": [f"systemctl enable --now --no-block {_SETUP_UNIT}"],
         }
         if self.apt_mirror:
             config["apt"] = {"preserve_sources_list": True}
@@ -221,6 +226,8 @@ def _templates() -> jinja2.Environment:
         machine_file=CONFIG_DIR / MACHINE_FILE,
         stack_environment_file=_STACK_ENVIRONMENT_FILE,
         program_dir=_PROGRAM_DIR,
+        script_file=_SCRIPT_FILE,
+        report_failure=f"/bin/bash {_REPORT_FAILURE}",
         bundle_dir="/opt/sandyard/current",
         data_dir=machine.data_dir,
         firecracker_dir=machine.firecracker_dir,

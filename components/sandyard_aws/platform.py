@@ -125,6 +125,7 @@ class Platform(Component):
             architecture=kvm_instance_type(fleet.instance_type, self.lookup()).architecture,
             parent=fleet.ami.parent,
             rebuild=fleet.ami.rebuild,
+            build_after=self.network.way_out if self.network else (),
         )
 
     def _fleet_args(self) -> HostFleetArgs:
@@ -185,6 +186,7 @@ class Platform(Component):
             "bucket": self.storage.bucket.bucket,
             "hostGroup": self.host_fleet.group.name,
             "tickFunction": self.scheduler.tick.name,
+            "dnsLogGroup": self.egress_allowlist.dns_log_group and self.egress_allowlist.dns_log_group.name,
             "amiPipeline": self.host_image.pipeline.arn,
             "dashboard": self.monitoring.dashboard.dashboard_name,
             "keptOnDestroy": data if self._retain else None,  # `pulumi destroy --diff` prints it

@@ -61,7 +61,7 @@ def test_nothing_is_swept_while_a_pointer_exists(account):
 
 
 def test_the_pointer_goes_first_and_the_permissions_last(prod):
-    sweep = prod.one("Invocation")
+    sweep = prod.one("Invocation", "sandyard-ami-sweep")
     asked = json.loads(sweep["input"])
     assert prod.one("Parameter").waits_for(sweep)
     assert prod.one("Parameter")["name"].rpartition("/")[0] == asked["pointers"]

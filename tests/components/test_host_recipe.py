@@ -5,6 +5,7 @@ import re
 import shutil
 import ssl
 import subprocess
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -43,12 +44,13 @@ def cloud_config(user_data):
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_every_shell_script_passes_shellcheck(full, tmp_path):
-    scripts = [HostRecipe().setup_script(), full.setup_script()]
-    scripts += [text for text in installed_files().values() if text.startswith("#!/bin/bash")]
+    first_boot = [file["content"] for file in cloud_config(HostRecipe().user_data(HOST, "g"))["write_files"]]
+    texts = [full.setup_script(), *first_boot, *installed_files().values()]
+    scripts = [text for text in texts if text.startswith("#!/bin/bash")]
     for number, script in enumerate(scripts):
         (tmp_path / f"{number}.sh").write_text(script)
     result = subprocess.run(["shellcheck", *tmp_path.iterdir()], capture_output=True, text=True)
-    assert (len(scripts), result.returncode, result.stdout) == (4, 0, "")
+    assert (len(scripts), result.returncode, result.stdout) == (5, 0, "")
 
 
 def test_user_data_snapshot():
@@ -63,8 +65,10 @@ def test_user_data_snapshot():
                 "content": 'AWS_DEFAULT_REGION="us-east-1"\nSANDYARD_LOG_GROUP="/sandyard/hosts"\n',
             },
             {"path": "/var/lib/sandyard-setup.sh", "content": recipe.setup_script()},
+            {"path": "/etc/systemd/system/sandyard-setup.service", "content": ANY},
+            {"path": "/usr/local/lib/sandyard/report-failure", "content": ANY},
         ],
-        "runcmd": ["bash /var/lib/sandyard-setup.sh && systemctl enable --now --no-block sandyard.target"],
+        "runcmd": ["systemctl enable --now --no-block sandyard-setup.service"],
     }
 
 

@@ -110,6 +110,9 @@ class FleetConfig(Written):
         description="Your copy of the makers' release. "
         "`{version}` and `{arch}` are filled in, and the checksum still applies.",
     )
+    firecracker_sha256: str | None = Field(
+        default=None, description="The checksum of a tarball of your own build, in place of the pinned release's."
+    )
 
     def data_volume(self, memory: int) -> int:
         """The bytes of EBS for workspaces, on a type with that much memory and no disks of its own."""
