@@ -16,7 +16,7 @@ export PULUMI_SKIP_UPDATE_CHECK := true
 # Without cached bytecode, each `pulumi` run spends most of its time compiling pulumi_aws.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help demo test check lint preview test-firecracker soak bench lock
+.PHONY: help demo test check lint preview test-firecracker rehearse soak bench lock
 
 help: ## List the targets
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | sed -E 's/:.*## /\t/' | expand -t 20
@@ -46,6 +46,12 @@ preview: .venv/.ready ## Preview STACK against the embedded cloud, into build/pr
 test-firecracker: .venv/.ready ## Run the driver's tests on real microVMs (FIRECRACKER_DIR names the binaries)
 	tools/install-packages stack test
 	$(BIN)/python -m tools.firecracker_suite
+
+rehearse: .venv/.ready ## From `sandyard init` to `sandyard smoke` on real microVMs, in an emulated EC2 instance
+	tools/install-packages stack test
+	tools/pulumi/install
+	tools/iam/install
+	$(BIN)/python -m tools.rehearsal
 
 soak: .venv/.ready ## Create, run and kill while host processes are killed; ROUNDS=1000 SEED=1 MINUTES=30
 	tools/install-packages stack

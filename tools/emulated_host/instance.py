@@ -9,9 +9,6 @@ from pathlib import Path
 
 from tools.emulated_host import qemu
 
-ADDRESS = "10.0.2.15"
-# Where the machine finds the test's servers, each on the port that it has on the loopback outside.
-SERVERS = "10.0.2.100"
 PATIENCE = 900
 
 # systemd's 90 s are too few on a busy machine, and the rest is work that no test needs.
@@ -60,20 +57,19 @@ class Instance:
 
 @contextmanager
 def boot(
-    system: Path, folder: Path, seed_port: int, other_ports: Sequence[int], devices: Sequence[str]
+    system: Path, root: Path, console: Path, network_card: int, devices: Sequence[str], *, kvm: bool
 ) -> Iterator[Instance]:
-    """It has no KVM, and reaches nothing but the given ports. The first serves `user-data` and `meta-data`."""
-    console = folder / "console"
-    forwards = [f"guestfwd=tcp:{SERVERS}:{port}-cmd:socat - TCP:127.0.0.1:{port}" for port in (seed_port, *other_ports)]
+    """`root` holds cloud-init's seed, and `network_card` is a tap device's descriptor."""
     ours, theirs = socket.socketpair()
     machine = [
-        *qemu.command(system, console, f"{_SYSTEMD} ds=nocloud;s=http://{SERVERS}:{seed_port}/", kvm=False),
-        *("-nic", ",".join(["user", "model=virtio-net-pci", "restrict=on", "ipv6=off", *forwards])),
+        *qemu.command(system, root, console, f"{_SYSTEMD} ds=nocloud", kvm=kvm),
+        *("-netdev", f"tap,id=vpc,fd={network_card}", "-device", "virtio-net-pci,netdev=vpc,romfile="),
         *("-chardev", f"socket,id=shell,fd={theirs.fileno()}"),
         *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=shell,name=shell"),
         *devices,
     ]
-    with ours, subprocess.Popen(machine, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]) as process:
+    descriptors = [theirs.fileno(), network_card]
+    with ours, subprocess.Popen(machine, stdin=subprocess.DEVNULL, pass_fds=descriptors) as process:
         theirs.close()
         try:
             instance = Instance(ours, console)

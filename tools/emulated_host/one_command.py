@@ -14,9 +14,6 @@ from sandyard.builder.programs import run
 from tools.emulated_host import disks, qemu
 
 _PAYLOAD = Path("/payload")
-# The kernel patches its scheduler when the first VM comes and when the last one goes, and QEMU may let another CPU
-# run the half-patched code, which panics. One empty VM (KVM_CREATE_VM), held throughout, means that neither happens.
-_HOLD_A_VM = "import fcntl, os, signal; fcntl.ioctl(os.open('/dev/kvm', os.O_RDWR), 0xAE01, 0); signal.pause()"
 
 
 @dataclass(frozen=True)
@@ -31,16 +28,16 @@ class Payload:
 
 def run_inside(payload: Payload, mirror: str | None) -> int:
     """Streams the command's output, and returns its status. It starts in the checkout, and /tmp is XFS."""
-    system, packages = disks.build_system(mirror), disks.build_python_packages(mirror)
+    system, packages = disks.build_system(mirror), disks.build_python_packages()
     with tempfile.TemporaryDirectory(prefix="run-", dir=system.parent) as scratch:
         folder = Path(scratch)
         console, status = folder / "console", folder / "status"
         volume = disks.blank_disk(folder / "volume.xfs", 128)
         run("Making the XFS disk", ["mkfs.xfs", "-q", "-m", "reflink=1", volume])
         machine = [
-            *qemu.command(system, console, "init=/usr/local/sbin/run-payload", kvm=True),
+            *qemu.command(system, system / "root.ext4", console, "init=/usr/local/sbin/run-payload", kvm=True),
             *("-no-reboot", "-serial", "file:/dev/stdout", "-serial", f"file:{status}"),
-            *qemu.disk(_payload_disk(payload, folder, mirror)),
+            *qemu.disk(_payload_disk(payload, folder)),
             *qemu.disk(packages, "virtio-blk-pci", "readonly=on"),
             *qemu.disk(volume),
         ]
@@ -64,10 +61,10 @@ def _stream(argv: Sequence[str]) -> None:
             process.kill()
 
 
-def _payload_disk(payload: Payload, folder: Path, mirror: str | None) -> Path:
+def _payload_disk(payload: Payload, folder: Path) -> Path:
     tree = folder / "payload"
     _copy_checkout(tree / "checkout")
-    disks.compile_bytecode(tree / "checkout", mirror)
+    disks.compile_bytecode(tree / "checkout")
     (tree / "firecracker").mkdir()
     for program in ("firecracker", "jailer"):
         shutil.copy(payload.firecracker_dir / program, tree / "firecracker")
@@ -75,8 +72,7 @@ def _payload_disk(payload: Payload, folder: Path, mirror: str | None) -> Path:
         shutil.copytree(disks.HOSTS_CACHE / name, tree / "cache/sandyard/hosts" / name, copy_function=os.link)
     places = {"FIRECRACKER_DIR": _PAYLOAD / "firecracker", "XDG_CACHE_HOME": _PAYLOAD / "cache"}
     variables = [f"{name}={value}" for name, value in {**payload.environment, **places}.items()]
-    holder, command = ["python3", "-S", "-c", _HOLD_A_VM], ["exec", "env", *variables, *payload.argv]
-    (tree / "command").write_text(f"{shlex.join(holder)} &\n{shlex.join(command)}\n")
+    (tree / "command").write_text(shlex.join(["exec", "env", *variables, *payload.argv]))
     return disks.roomy_disk(tree, folder / "payload.ext4")
 
 

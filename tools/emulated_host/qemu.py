@@ -14,7 +14,7 @@ class EmulatedHostError(Exception):
     """Its message names the cause."""
 
 
-def command(system: Path, console: Path, kernel_arguments: str, *, kvm: bool) -> list[str]:
+def command(system: Path, root: Path, console: Path, kernel_arguments: str, *, kvm: bool) -> list[str]:
     """A machine with no network card, whose writes to its root disk end with it, and which ends with this process."""
     if platform.machine() != "x86_64":
         raise EmulatedHostError("the emulated host can only be made on an x86-64 machine")
@@ -26,7 +26,7 @@ def command(system: Path, console: Path, kernel_arguments: str, *, kvm: bool) ->
         # Mitigations and the lock-up detectors cost much and mean nothing on an emulated CPU.
         "-append",
         f"root=/dev/nvme0n1 rootwait rw console=ttyS0 quiet panic=-1 mitigations=off nowatchdog {kernel_arguments}",
-        *disk(system / "root.ext4", "nvme,serial=root", "snapshot=on"),
+        *disk(root, "nvme,serial=root", "snapshot=on"),
     ]
 
 

@@ -1,0 +1,95 @@
+"""Deploy the dev stack, boot its first host in an emulated machine, and run `sandyard smoke` on real Firecracker."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from sandyard.builder.errors import BuildError
+from sandyard.local.errors import CloudError
+from sandyard.spec.mirror_detection import detect_mirrors
+from tools.emulated_host import disks
+from tools.emulated_host.instance import Instance
+from tools.emulated_host.qemu import EmulatedHostError
+from tools.firecracker_suite import SuiteError, find_binaries
+from tools.rehearsal import ec2, internet
+from tools.rehearsal.project import REGION, Project, RehearsalError, new_project
+from tools.rehearsal.release import pack_release
+
+LOGS = disks.CHECKOUT / "build/rehearsal-logs"
+WAIT_SECONDS = 5400
+_LOOK_SECONDS, _MOST_TROUBLED_LOOKS = 60, 3
+
+
+def rehearse(folder: Path) -> None:
+    """Without FIRECRACKER_DIR, the host downloads the pinned release from GitHub itself."""
+    if not (mirror := detect_mirrors().debian):
+        raise RehearsalError("this machine's apt names no Debian mirror")
+    tarball, sha256 = folder / "firecracker.tgz", None
+    if own_build := os.environ.get("FIRECRACKER_DIR"):
+        sha256 = pack_release(find_binaries(own_build), tarball)
+    system = disks.build_system(mirror)
+    with ExitStack() as stack:
+        project = stack.enter_context(new_project(folder))
+        stack.callback(shutil.copytree, project.cloud.state.logs, LOGS)
+        stack.enter_context(internet.serving_aws(project.cloud, REGION))
+        if own_build:
+            stack.enter_context(internet.serving_release(project.cloud, tarball))
+        project.deploy(mirror, sha256)
+        launch = ec2.wait_for_launch(project)
+        print(f"\n==> Booting {launch.instance_id} from its launch template", flush=True)
+        host = stack.enter_context(ec2.running(project, launch, system, ec2.attached_volumes(launch, folder)))
+        stack.callback(keep_journal, host, project.cloud.state.logs / f"{launch.instance_id}-journal.log")
+        run_smoke_test(project)
+
+
+def run_smoke_test(project: Project) -> None:
+    """It waits for the host and the image. A problem that a host does not get over ends the wait."""
+    print("\n==> sandyard smoke", flush=True)
+    with project.start("sandyard", "smoke", "--wait", str(WAIT_SECONDS)) as smoke:
+        troubled_looks = 0
+        try:
+            while smoke.returncode is None:
+                with suppress(subprocess.TimeoutExpired):
+                    smoke.wait(_LOOK_SECONDS)
+                problems = problems_in(project)
+                troubled_looks = troubled_looks + 1 if problems else 0
+                if troubled_looks == _MOST_TROUBLED_LOOKS:
+                    raise RehearsalError("`sandyard status` reports:\n" + "\n".join(problems))
+        finally:
+            smoke.kill()
+    if smoke.returncode:
+        raise RehearsalError("`sandyard smoke` failed")
+
+
+def problems_in(project: Project) -> list[str]:
+    status = json.loads(project.output("sandyard", "status", "--json"))
+    failed_builds = [project.output("sandyard", "image", "logs", image) for image in status["failed"]]
+    return [*(problem for host in status["hosts"] for problem in host["problems"]), *failed_builds]
+
+
+def keep_journal(host: Instance, file: Path) -> None:
+    with suppress(EmulatedHostError):
+        file.write_text(host.run("journalctl --boot --no-pager; cat /var/log/cloud-init-output.log || true"))
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the cloud and disks are removed
+    shutil.rmtree(LOGS, ignore_errors=True)
+    began = time.monotonic()
+    try:
+        with tempfile.TemporaryDirectory(prefix="sandyard-rehearsal-") as folder:
+            rehearse(Path(folder))
+    except (RehearsalError, SuiteError, EmulatedHostError, BuildError, CloudError) as error:
+        sys.exit(f"\nThe rehearsal failed: {error}\nThe cloud's and the host's logs are in {LOGS}")
+    print(f"\nThe rehearsal passed in {(time.monotonic() - began) / 60:.0f} minutes. Its logs are in {LOGS}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,16 @@
+"""Packs Firecracker and its jailer as their makers do, for the host recipe to download."""
+
+import hashlib
+import tarfile
+from pathlib import Path
+
+from sandyard_aws.host_recipe import FirecrackerRelease
+
+
+def pack_release(binaries: Path, tarball: Path) -> str:
+    """Returns the tarball's SHA-256. It is named as the pinned version, whichever the programs are."""
+    release = f"v{FirecrackerRelease().version}-x86_64"
+    with tarfile.open(tarball, "w:gz", compresslevel=1, dereference=True) as archive:
+        for program in ("firecracker", "jailer"):
+            archive.add(binaries / program, f"release-{release}/{program}-{release}")
+    return hashlib.sha256(tarball.read_bytes()).hexdigest()
