@@ -19,7 +19,6 @@ from sandyard_aws.instance_type import InstanceType, kvm_instance_type
 from sandyard_aws.logs import written_log_group
 from sandyard_aws.network import allow_tcp_out
 
-_DEFAULT_DISK = 200 * GIB
 # gp3's own 125 MiB/s would take over half a minute to write 4 GiB of memory.
 _DISK_MIB_PER_SECOND, _DISK_IOPS = 500, 6000
 
@@ -41,7 +40,7 @@ class HostFleetArgs:
 
 
 def data_disk_size(config: FleetConfig, instance_type: InstanceType) -> int:
-    return instance_type.storage or config.disk or _DEFAULT_DISK
+    return instance_type.storage or config.data_volume(instance_type.memory)
 
 
 class HostFleet(Component):
@@ -84,7 +83,9 @@ class HostFleet(Component):
             launch_template=aws.autoscaling.GroupLaunchTemplateArgs(
                 id=self.launch_template.id, version=self.launch_template.latest_version.apply(lambda n: str(int(n)))
             ),
-            min_size=config.hosts.min,
+            # The tick keeps hosts.min. As the group's minimum, it would relaunch failing hosts without a pause.
+            min_size=0,
+            desired_capacity=config.hosts.min,
             max_size=config.hosts.max + config.rollout.surge,
             target_group_arns=list(args.target_group_arns),
             protect_from_scale_in=True,
@@ -102,8 +103,11 @@ class HostFleet(Component):
     def grant_resize(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         change = ["autoscaling:SetDesiredCapacity", "autoscaling:TerminateInstanceInAutoScalingGroup"]
         # Describing takes no resource.
-        describe = iam.allow(["autoscaling:DescribeAutoScalingGroups", "ec2:DescribeInstanceStatus"], ["*"])
-        return iam.grant(self, role, "resize-fleet", iam.allow(change, [self.group.arn]), describe)
+        group_calls = ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeScalingActivities"]
+        describe = iam.allow([*group_calls, "ec2:DescribeInstanceStatus"], ["*"])
+        in_group = {"StringEquals": {"ec2:ResourceTag/aws:autoscaling:groupName": self.group.name}}
+        consoles = iam.allow(["ec2:GetConsoleOutput"], [iam.arn(self, "ec2", "instance/*")], in_group)
+        return iam.grant(self, role, "resize-fleet", iam.allow(change, [self.group.arn]), describe, consoles)
 
     async def _warn_of_roll(self, _group_id: str) -> bool:
         """A preview knows the id of a group that exists, but not the number of a template version yet to be made."""

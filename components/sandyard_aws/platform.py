@@ -20,6 +20,7 @@ from sandyard_aws.network import Network, NetworkArgs, Site
 from sandyard_aws.platform_settings import platform_settings
 from sandyard_aws.scheduler import Scheduler, SchedulerArgs
 from sandyard_aws.snapshot_pipeline import SnapshotPipeline, SnapshotPipelineArgs, seed_addresses
+from sandyard_aws.stack_config import require_provider_region
 from sandyard_aws.stack_policy import policy_of
 from sandyard_aws.storage import Storage, StorageArgs
 from sandyard_aws.stranded_work import stranded_work_hook
@@ -44,6 +45,7 @@ class PlatformArgs:
 class Platform(Component):
     def __init__(self, name: str, args: PlatformArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Platform", name, following(args.stack.config.account, opts))
+        require_provider_region(args.stack, self.lookup())
         self.stack = args.stack
         self.policy = policy_of(args.stack)
         config = args.stack.config
@@ -132,6 +134,7 @@ class Platform(Component):
             architecture=kvm_instance_type(fleet.instance_type, self.lookup()).architecture,
             parent=fleet.ami.parent,
             rebuild=fleet.ami.rebuild,
+            build_after=self.network.way_out if self.network else (),
         )
 
     def _fleet_args(self) -> HostFleetArgs:
@@ -192,6 +195,7 @@ class Platform(Component):
             "bucket": self.storage.bucket.bucket,
             "hostGroup": self.host_fleet.group.name,
             "tickFunction": self.scheduler.tick.name,
+            "dnsLogGroup": self.egress_allowlist.dns_log_group and self.egress_allowlist.dns_log_group.name,
             "amiPipeline": self.host_image.pipeline.arn,
             "dashboard": self.monitoring.dashboard.dashboard_name,
             "keptOnDestroy": data if self._retain else None,  # `pulumi destroy --diff` prints it

@@ -1,5 +1,6 @@
 """One stack through its life: changed, broken, mended, rolled, emptied and destroyed, in that order."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -8,13 +9,7 @@ import pytest
 from e2b import RateLimitException, Sandbox, SandboxException
 
 from tests.support.deployment import output
-from tests.support.recorded_calls import (
-    deployed_roles,
-    recorded_calls,
-    refused_calls,
-    refused_to_deployer,
-    unexplained_grants,
-)
+from tests.support.recorded_calls import actions_called, unexplained_grants
 from tests.support.waiting import eventually
 
 BREAK_WIRING = """
@@ -81,6 +76,7 @@ def test_a_wrong_table_name_breaks_creates(stack):
         "name": "-api",
         "changes": {"environment": {"variables": variables}},
     }
+    stack.iam.expect("table/not-the-table")
     with miswired(stack, **function), pytest.raises(Exception, match="records are out of reach"):
         Sandbox.create(retries=0)
 
@@ -95,6 +91,24 @@ def test_raising_the_pool_in_the_stack_file_grows_it_on_the_same_host(stack):
     assert instances(stack) == before
     with Sandbox.create() as box:
         assert output(box, "echo mended") == "mended"
+
+
+def test_the_operator_builds_compares_and_rolls_back_an_image_and_reads_usage(stack):
+    def serving():
+        return stack.store.releases.all()["base"].serving(time.time()).name
+
+    first = serving()
+    stack.sandyard("image", "build", "base")
+    second = serving()
+    assert second != first
+    assert second.partition(":")[2] in stack.sandyard("image", "list").stdout
+    assert stack.sandyard("image", "logs", second).stdout
+    assert stack.sandyard("image", "diff", first, second).stdout
+    stack.sandyard("image", "rollback", first)
+    assert serving() == first
+    stack.sandyard("image", "rollback", "base", "--release")
+    assert [pool["version"] for pool in stack.status("--wait")["pools"]] == [second.partition(":")[2]]
+    assert [team["team"] for team in json.loads(stack.sandyard("usage", "--json").stdout)] == ["default"]
 
 
 def test_old_and_new_hosts_work_side_by_side_in_a_roll_that_loses_nothing(stack):
@@ -174,8 +188,9 @@ def test_fault_05_creates_at_zero_hosts_are_refused_until_one_launch_serves_them
     assert [output(box, "echo up") for box in (first, second)] == ["up", "up"]
 
 
-def test_each_roles_policy_allows_every_call_that_it_has_made(stack):
-    assert [each for each in refused_calls(stack) if "table/not-the-table" not in each[1].resource] == []
+def test_every_caller_has_been_held_to_its_policies(stack):
+    callers = " ".join(actions_called(stack))
+    assert all(each in callers for each in ("deployer", "operator", "-host-", "-api-", "-tick-"))
 
 
 def test_no_role_is_granted_an_action_that_nothing_uses_or_explains(stack, request):
@@ -190,15 +205,10 @@ def test_destroy_works_with_live_workspaces_and_a_full_bucket(stack):
     assert len(Sandbox.list().next_items()) >= 2
     for number in range(1100):  # more than one page of a listing
         s3.put_object(Bucket=bucket, Key=f"left/{number}", Body=b"x")
-    [(sweep, role)] = [(name, role) for name, role in deployed_roles(stack).items() if "-ami-sweep-" in name]
     stack.pulumi("destroy", "--yes", "--skip-preview")
-    assert set() < {call.action for call in recorded_calls(stack)[sweep]} <= role.actions
+    assert any("-ami-sweep-" in caller for caller in actions_called(stack))
     assert s3.list_buckets()["Buckets"] == []
     assert stack.client("dynamodb").list_tables()["TableNames"] == []
     eventually(lambda: not stack.cloud.status().hosts)
     refused = stack.sandyard("status", check=False)
     assert (refused.returncode, refused.stderr) == (2, "error: stack 'local' is not deployed: run `pulumi up`\n")
-
-
-def test_the_published_policies_allow_all_that_pulumi_did(stack):
-    assert refused_to_deployer(stack) == []

@@ -15,10 +15,10 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from sandyard.local import cgroups, linux, repositories, vpc
-from sandyard.local.environment import client_variables, write_client_files
+from sandyard.local.environment import DEFAULT_REGION, PERSON, client_variables, write_client_files
 from sandyard.local.errors import CloudError
 from sandyard.local.state import Record, State, default_directory, default_host_cache
 
@@ -79,9 +79,21 @@ class LocalCloud:
         served = {f"http://{repositories.HOST}/{path.name}": path for path in sorted(self.state.repositories.iterdir())}
         return Status(True, self.state.root, f"http://127.0.0.1:{record.port}", record.pid, hosts, served)
 
-    def environment(self) -> dict[str, str]:
-        """The variables with which plain `pulumi` and boto3 use this cloud."""
-        return client_variables(self.state, self._require_running().port)
+    def environment(self, caller: str | None = None) -> dict[str, str]:
+        """The variables with which plain `pulumi` and boto3 use this cloud, optionally as an IAM role or user."""
+        return client_variables(self.state, self._require_running(), caller)
+
+    @property
+    def token(self) -> str:
+        """The session token that this cloud asks of every call."""
+        return self._require_running().token
+
+    def client(self, service: Any, region: str = DEFAULT_REGION, caller: str = PERSON) -> Any:
+        """A boto3 client of this cloud."""
+        import boto3  # slow to import, and most commands make no client
+
+        session = boto3.Session(caller, "local", self.token, region)
+        return session.client(service, endpoint_url=self.status().endpoint)
 
     @contextmanager
     def serve(self, name: str, port: int) -> Iterator[tuple[socket.socket, str]]:
@@ -92,6 +104,16 @@ class LocalCloud:
             with linux.in_network(network):
                 listener = stack.enter_context(socket.create_server((address, port), backlog=1024))
             yield listener, address
+
+    def pointing(self, name: str, target: str) -> AbstractContextManager[None]:
+        """Makes `name`, which may be `*.suffix`, a CNAME of a served name, or a further name for a served address."""
+        return vpc.pointing(self.state, name, target)
+
+    @contextmanager
+    def network_card(self, address: str) -> Iterator[int]:
+        """A tap device's descriptor, with which a virtual machine takes an instance's address in the VPC."""
+        with self._vpc() as network, vpc.tap_to(network, address) as device:
+            yield device
 
     def tls_context(self, name: str) -> ssl.SSLContext:
         """For a server called `name`, with a certificate that this cloud's hosts trust."""
@@ -114,6 +136,15 @@ class LocalCloud:
         """That host's packets to AWS's APIs vanish. It still reaches, and is reached by, everything else."""
         with self._vpc() as network, vpc.dropping(network, address, self._require_running().port):
             yield
+
+    @contextmanager
+    def failing_launches(self, message: str) -> Iterator[None]:
+        """Auto Scaling launches nothing and records `message`, as it does when a quota or EC2's capacity runs out."""
+        self.state.launch_failure.write_text(message)
+        try:
+            yield
+        finally:
+            self.state.launch_failure.unlink()
 
     def losing(
         self, what: Literal["request", "reply"], *matching: str, sender: str | None = None, times: int | None = None
@@ -184,6 +215,7 @@ class LocalCloud:
             time.sleep(0.02)
 
     def _start(self, hosts: bool, examples: list[Path]) -> None:
+        self.state.root.chmod(0o700)  # it holds the token, and may have been made by someone else
         waiting, ready = socket.socketpair()
         with waiting, ready, socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
             self.state.write(

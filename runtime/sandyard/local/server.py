@@ -14,9 +14,11 @@ from typing import Any
 from sandyard.local import certificates, linux, repositories, resolver, vpc
 from sandyard.local.alb.balancers import Balancers
 from sandyard.local.alb.targets import Targets
+from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.api import Api
-from sandyard.local.aws.calls import Calls
+from sandyard.local.aws.mends import launches
+from sandyard.local.aws.vpc_dns import VpcDns
 from sandyard.local.faults import Faults
 from sandyard.local.fleet import Fleet
 from sandyard.local.functions import Functions, Outcome
@@ -32,10 +34,11 @@ class Cloud:
     def __init__(self, state: State, record: Record, machine_network: int) -> None:
         self._loop = asyncio.get_running_loop()
         self._machine_network = machine_network
-        self._functions = Functions(state, f"http://127.0.0.1:{record.port}")
+        self._functions = Functions(state, f"http://127.0.0.1:{record.port}", record.token)
         self._targets = Targets()
         self._balancers = Balancers(self._functions, self._targets)
         self._schedules = TaskPerItem(partial(keep_firing, self._functions))
+        launches.connect(state)
         self.account = Account(self._open_public_port, self._targets.health, self._changed)
         self._fleet = Fleet(state, record, self.account.read_object)
 
@@ -86,14 +89,16 @@ def serve(state: State, record: Record, machine_network: int, listener: socket.s
     certificates.create_authority(state)
     if record.starts_hosts:
         vpc.create(machine_network)
-        resolver.start(state)
         GitServer(state.repositories).start(vpc.add_name(state, repositories.HOST))
 
     async def run() -> None:
         cloud = Cloud(state, record, machine_network)
         # The second socket is in the VPC's namespace, for hosts and functions.
         listeners = [listener, socket.create_server(("", record.port), backlog=1024)]
-        Api(cloud.account, cloud.invoke, Faults(state.faults), Calls(state.calls)).start(listeners)
+        api = Api(cloud.account, cloud.invoke, Faults(state.faults), Access(state), record.token)
+        api.start(listeners)
+        if record.starts_hosts:
+            resolver.start(state, VpcDns(cloud.account, api.shim))
         with ready, suppress(BrokenPipeError):
             ready.send(b"1")
         await cloud.keep_draining()

@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import secrets
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError
 
 from sandyard.local.errors import CloudError
 from sandyard.spec.base import Stored
@@ -21,6 +22,8 @@ class Record(Stored):
     identity: str | None = None
     starts_hosts: bool = True
     host_cache: Path
+    # Every call must carry it as its session token, since any user of the machine can reach the port.
+    token: str = Field(default_factory=secrets.token_hex)
 
 
 def _user_directory(variable: str, default: str) -> Path:
@@ -56,10 +59,28 @@ class State:
         """Each name that the VPC's resolver was asked, one a line."""
         return self.logs / "lookups.log"
 
+    def console_log(self, instance_id: str) -> Path:
+        """The instance's serial console, as GetConsoleOutput reads it."""
+        return self.logs / f"{instance_id}-console.log"
+
+    @property
+    def launch_failure(self) -> Path:
+        """While this file exists, Auto Scaling's launches fail with its text."""
+        return self.root / "launch-failure"
+
     @property
     def calls(self) -> Path:
-        """What IAM would have been asked, a line of JSON for each."""
+        """The calls that the IAM simulator has judged."""
         return self.root / "calls.jsonl"
+
+    @property
+    def refusals(self) -> Path:
+        return self.root / "refusals.jsonl"
+
+    @property
+    def simulator(self) -> Path:
+        """The command of an IAM simulator, as a JSON list. Once this file exists, the cloud enforces IAM."""
+        return self.root / "simulator.json"
 
     @property
     def names(self) -> Path:

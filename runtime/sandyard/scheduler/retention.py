@@ -12,6 +12,7 @@ from sandyard.spec.units import DAY
 from sandyard.store.builds import Build, version_name
 from sandyard.store.checkpoints import Checkpoint, snapshot_of
 from sandyard.store.connect import Store
+from sandyard.store.guest_archives import GuestArchives
 from sandyard.store.releases import Release
 from sandyard.store.retention_progress import RetentionPass, RetentionProgress, Stage
 from sandyard.store.snapshots import Snapshots
@@ -50,6 +51,7 @@ class Retention:
     def run(self, deadline: float) -> None:
         """`deadline` is by time.monotonic(). However near it is, the pass moves on by one record."""
         records_deadline = time.monotonic() + _SHARE_FOR_RECORDS * (deadline - time.monotonic())
+        GuestArchives(self._store).collect_garbage(self._now)
         for team in self._teams:
             if team not in self._settings.teams:
                 removed_teams.end_keys(self._store, team, self._now)

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator
 
-from sandyard.spec.base import Name, Stored, Written, as_list, digest, sorted_set
+from sandyard.spec.base import IgnoreUnknownKeys, Name, Stored, Written, as_list, digest, sorted_set
 from sandyard.spec.credentials import PLACEHOLDER, TEAM_FIELD, Credential
 from sandyard.spec.egress_names import HostPattern, HostRules, Rule, parse_rule, split_passthrough
 from sandyard.spec.errors import choices, shown
@@ -96,7 +96,7 @@ class EgressPolicy(Stored):
     # By group, the rules that say `passthrough`. They stand apart because older hosts cannot parse that word.
     passthrough: dict[str, list[str]] = {}
     groups: dict[str, list[str]] = {}
-    credentials: dict[str, Credential] = {}
+    credentials: dict[str, Annotated[Credential, IgnoreUnknownKeys]] = {}
     private_hosts: dict[str, list[str]] = {}
     teams: dict[str, list[str]] = {}
     builds: dict[str, list[str]] = {}

@@ -4,34 +4,37 @@ import logging
 import socket
 import threading
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from waitress.server import create_server
 from werkzeug import Request, Response
 
+from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
-from sandyard.local.aws.calls import Calls
 from sandyard.local.aws.firewall_endpoints import FirewallEndpoints
 from sandyard.local.aws.invoke import INVOKE_PATH, Invoker, invoke
 from sandyard.local.aws.quotas import answer_about_quota
 from sandyard.local.aws.replays import Replays
 from sandyard.local.aws.shim.services import Shim
-from sandyard.local.aws.wire import error_for, scope_of
+from sandyard.local.aws.wire import error_for, has_token, path_style, scope_of
 from sandyard.local.faults import Faults
 
 # In the order that a first `pulumi up` needs them. Each takes up to a second to load.
 PRELOADED = ("sts", "ec2", "ssm", "iam", "s3", "s3control", "dynamodb", "logs", "elbv2", "lambda", "autoscaling")
 THREADS = 48
+NO_TOKEN = 'These are not the credentials of this local cloud. Run: eval "$(sandyard env)"'
 
 log = logging.getLogger(__name__)
 
 
 class Api:
-    def __init__(self, account: Account, invoker: Invoker, faults: Faults, calls: Calls) -> None:
-        self._account, self._invoker, self._faults, self._calls = account, invoker, faults, calls
+    def __init__(self, account: Account, invoker: Invoker, faults: Faults, access: Access, token: str) -> None:
+        self._account, self._invoker, self._faults, self._access = account, invoker, faults, access
+        self._token = token
         self._moto = DomainDispatcherApplication(create_backend_app)
-        self._shim = Shim(FirewallEndpoints)
+        self.shim = Shim(FirewallEndpoints)
         self._replays = Replays()
 
     def start(self, listeners: list[socket.socket]) -> None:
@@ -52,12 +55,15 @@ class Api:
         threading.Thread(target=self._preload, name="preload", daemon=True).start()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
-        request = Request(environ, populate_request=False)
-        return self._faults.apply(request, lambda: self._answer(request))(environ, start_response)
+        request = Request(path_style(environ), populate_request=False)
+        if not has_token(request, self._token):
+            refusal = error_for(request, scope_of(request)[1], "InvalidClientTokenId", NO_TOKEN, 403)
+            return refusal(environ, start_response)
+        answer_if_allowed = partial(self._access.apply, request, partial(self._answer, request))
+        return self._faults.apply(request, answer_if_allowed)(environ, start_response)
 
     def _answer(self, request: Request) -> Response:
         region, service = scope_of(request)
-        self._calls.note(request, region, service)
         if service == "lambda" and (path := INVOKE_PATH.fullmatch(request.path)):
             return invoke(request, region, path[1], self._account.deployment, self._invoker)
         with self._account.using(service):
@@ -65,8 +71,8 @@ class Api:
 
     def _perform(self, request: Request, region: str, service: str) -> Response:
         try:
-            if service in self._shim.services:
-                return self._shim.answer(region, service, request)
+            if service in self.shim.services:
+                return self.shim.answer(region, service, request)
             if quota := answer_about_quota(request, service):
                 return quota
             return Response.from_app(self._moto, request.environ | {"RAW_URI": request.environ["REQUEST_URI"]})
