@@ -6,7 +6,7 @@ import pulumi
 import pulumi_aws as aws
 
 from sandyard.spec.settings import BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, SETTINGS_KEY
-from sandyard.spec.snapshots import COLLECTOR_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, SNAPSHOTS_PREFIX
+from sandyard.spec.snapshots import COLLECTOR_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, SNAPSHOTS_PREFIX
 from sandyard.spec.stack_data import DataConfig
 from sandyard.spec.trace import ARCHIVE_PREFIX, INCOMING_PREFIX, TRACES_PREFIX, TraceSettings
 from sandyard_aws.component import Component
@@ -106,7 +106,9 @@ class Storage(Component):
     def grant_add_snapshots(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         """And the logs of their builds, and the guest's kernel and agent."""
         read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, GUEST_FILES_PREFIX))
-        create = self._create_only(MANIFESTS_PREFIX, PACKS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX)
+        create = self._create_only(
+            MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX
+        )
         return grant(self, role, "add-snapshots", self._list(), read, create)
 
     def grant_collect_snapshots(self, role: aws.iam.Role) -> aws.iam.RolePolicy:

@@ -6,7 +6,7 @@ import pytest
 from moto.iam.aws_managed_policies import aws_managed_policies_data
 
 from sandyard.spec.settings import GUEST_FILES_PREFIX, SETTINGS_KEY
-from sandyard.spec.snapshots import COLLECTION_KEY, MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX
+from sandyard.spec.snapshots import COLLECTION_KEY, MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, TOMBSTONES_PREFIX
 from sandyard.spec.table import TEAM_INDEX
 from sandyard.spec.trace import ARCHIVE_PREFIX, OPEN_PREFIX, SEGMENTS_PREFIX
 from sandyard_aws.stack_policy import ROOM_FOR_SECRETS
@@ -114,7 +114,9 @@ def test_a_host_can_neither_release_a_version_nor_change_what_one_is_made_of(on_
     assert on_items("builds#base", attributes=["pk", "sk", "settings"]) == {"GetItem", "Query"}
 
 
-@pytest.mark.parametrize("prefix", [MANIFESTS_PREFIX, PACKS_PREFIX, SEGMENTS_PREFIX, OPEN_PREFIX, GUEST_FILES_PREFIX])
+@pytest.mark.parametrize(
+    "prefix", [MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, SEGMENTS_PREFIX, OPEN_PREFIX, GUEST_FILES_PREFIX]
+)
 @pytest.mark.parametrize("granted_later", [[], [{"Effect": "Allow", "Action": "s3:*", "Resource": "*"}]])
 def test_a_host_adds_snapshots_and_traces_but_neither_rewrites_nor_erases_one(host, bucket, prefix, granted_later):
     host.statements += granted_later

@@ -109,8 +109,9 @@ def test_a_commands_variables_stay_masked_in_a_fork_of_a_fork_on_another_host(ho
     host.gateway.emit(parent.id, "command", {"env": {"B": LATER}})
     if is_collected:
         host.round()
-    host.collector.save_secrets(parent, "snap-1")
-    other.collector.save_secrets(other.begin(source="snap-1"), "snap-2")
+    host.collector.note_secrets(parent, "snap-1")
+    host.collector.upload_secrets(parent, "snap-1")
+    other.collector.note_secrets(other.begin(source="snap-1"), "snap-2")  # not uploaded yet
     fork = other.begin(source="snap-2")
     other.gateway.emit(fork.id, "command_exit", {"stdout_base64": encoded(f"{LATER} {parent.token}".encode())})
     other.round()
@@ -119,7 +120,7 @@ def test_a_commands_variables_stay_masked_in_a_fork_of_a_fork_on_another_host(ho
 
 def test_no_content_is_kept_after_a_checkpoint_that_could_not_hold_every_value(host, monkeypatch):
     monkeypatch.setattr(trace_secrets, "MAX_VALUES", 2)
-    host.collector.save_secrets(host.begin(env={"KEY": SECRET}), "snap-1")
+    host.collector.note_secrets(host.begin(env={"KEY": SECRET}), "snap-1")
     fork = host.begin(source="snap-1")
     host.gateway.emit(fork.id, "command_exit", {"exit_code": 0, "stdout_base64": encoded(b"anything")})
     host.round()

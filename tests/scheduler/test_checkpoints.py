@@ -15,6 +15,7 @@ from e2b import RateLimitException, Sandbox, SandboxException, SandboxNotFoundEx
 from sandyard.scheduler.retention import GRACE_SECONDS, Retention
 from sandyard.spec.settings import TeamSettings
 from sandyard.store.snapshots import Snapshots
+from sandyard.store.trace_secrets import TraceSecrets
 from tests.support.platform import make_settings, publish
 from tests.support.waiting import eventually
 
@@ -275,6 +276,7 @@ def test_retention_comes_from_the_stack_and_spares_what_is_needed(store, fleet, 
         saved(store, box)
     latest = store.workspaces.get(box.sandbox_id).source
 
+    assert (store.workspaces.get(box.sandbox_id).token, "access-token") in TraceSecrets(store).get(latest).values
     sweep(store, later=1000)
     assert set(Snapshots(store).ids("checkpoints/")) == {f"checkpoints/{each}" for each in (snapshot, latest)}
     sweep(store, later=30_000)
@@ -283,6 +285,7 @@ def test_retention_comes_from_the_stack_and_spares_what_is_needed(store, fleet, 
     sweep(store, later=70_000)
     record = store.workspaces.get(box.sandbox_id)
     assert (record.end_reason, record.env, Snapshots(store).ids("checkpoints/")) == ("expired", {}, [])
+    assert [TraceSecrets(store).get(each).values for each in (snapshot, latest)] == [[], []]
 
 
 def test_the_paused_quota(store, fleet, box):

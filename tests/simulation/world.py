@@ -128,6 +128,7 @@ class World:
             "sandyard.scheduler.retention.Snapshots": lambda _: self.snapshots,
             "sandyard.scheduler.retention.RetentionProgress": lambda _: self.retention_progress,
             "sandyard.scheduler.retention.GuestArchives": Ignored,
+            "sandyard.scheduler.retention.TraceSecrets": Ignored,
             "sandyard.scheduler.tick.compact_traces": Ignored,
             "sandyard.scheduler.tick.note_scheduled_events": Ignored,
             "sandyard.scheduler.tick._ec2": Ignored,

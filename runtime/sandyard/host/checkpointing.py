@@ -45,12 +45,13 @@ class Checkpointing:
             self.store.pauses.capture_failed(record, capture, describe(error))
             raise
         self.store.checkpoints.add(self._describe(record, capture))
-        self.traces.save_secrets(record, capture.id)
+        self.traces.note_secrets(record, capture.id)
         if is_pause:
             self.driver.stop(record.id)  # first, because a resume may follow the next write at once
         latest = self.store.pauses.captured(record, capture, time.time()) or self.store.workspaces.get(record.id)
         if latest is None or capture.id not in latest.unsaved:  # it was killed meanwhile
             self.cache.discard(snapshot)
+            self.traces.discard_secrets(capture.id)
         elif latest.state == "paused":
             self.traces.end(latest)
             self.store.usage.note(latest)
@@ -60,6 +61,7 @@ class Checkpointing:
         checkpoint_id = min(record.unsaved, key=self._taken_at)
         like = [snapshot_of(each) for each in (record.previous, record.source) if each and each != checkpoint_id]
         snapshot = snapshot_of(checkpoint_id)
+        self.traces.upload_secrets(record, checkpoint_id)
         if is_here := self.cache.has(snapshot):
             self.cache.upload(snapshot, like)
         if is_here or Snapshots(self.store).exists(snapshot):  # an earlier try's upload lets the cache evict it

@@ -16,6 +16,7 @@ from sandyard.store.guest_archives import GuestArchives
 from sandyard.store.releases import Release
 from sandyard.store.retention_progress import RetentionPass, RetentionProgress, Stage
 from sandyard.store.snapshots import Snapshots
+from sandyard.store.trace_secrets import TraceSecrets
 from sandyard.store.workspaces import Workspace
 
 # Longer than a request that has just looked one up can take to start a workspace, and the index to show that.
@@ -142,7 +143,7 @@ class Retention:
             self._store.checkpoints.mark_deleted(checkpoint, self._now)
         else:
             self._snapshots.delete(snapshot_of(checkpoint.id))
-            self._store.trace_secrets.forget(checkpoint.id)
+            TraceSecrets(self._store).forget(checkpoint.id)
             self._store.checkpoints.forget(checkpoint.id)
 
     def _sweep_image(self, name: str) -> Iterator[None]:

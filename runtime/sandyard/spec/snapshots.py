@@ -3,9 +3,10 @@
 import re
 
 SNAPSHOTS_PREFIX = "snapshots/"
-# Hosts create objects below these two, and can neither replace nor delete them.
+# Hosts create objects below these three, and can neither replace nor delete them.
 MANIFESTS_PREFIX = SNAPSHOTS_PREFIX + "manifests/"
 PACKS_PREFIX = SNAPSHOTS_PREFIX + "packs/"
+SECRETS_PREFIX = SNAPSHOTS_PREFIX + "secrets/"  # the values that a trace masks, for each checkpoint
 # Only the tick writes below this one.
 COLLECTOR_PREFIX = SNAPSHOTS_PREFIX + "collector/"
 TOMBSTONES_PREFIX = COLLECTOR_PREFIX + "deleted/"

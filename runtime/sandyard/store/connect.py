@@ -24,7 +24,6 @@ from sandyard.store.settings import SettingsSource, SettingsUnavailableError
 from sandyard.store.table import StoreBusyError, Table
 from sandyard.store.teams import Teams
 from sandyard.store.ticks import Ticks
-from sandyard.store.trace_secrets import TraceSecrets
 from sandyard.store.usage import Usage
 from sandyard.store.workspace_records import Workspaces
 
@@ -67,7 +66,6 @@ class Store:
         self.workspaces = Workspaces(records)
         self.pauses = Pauses(self.workspaces)
         self.checkpoints = Checkpoints(records)
-        self.trace_secrets = TraceSecrets(records)
         self.quotas = Quotas(records, self.workspaces)
         self.requests = Requests(records)
         self.rates = Rates(records)

@@ -1,17 +1,21 @@
 """The values that a workspace's trace masks, stored with each checkpoint for whatever starts from it."""
 
 import json
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, ValidationError
 
 from sandyard.spec.base import Stored
-from sandyard.spec.units import KIB
-from sandyard.store.table import Item, Table, key, to_item, to_record
+from sandyard.spec.snapshots import SECRETS_PREFIX
+from sandyard.spec.units import MIB
+from sandyard.store.objects import Objects
 
-# Half of what a trace can mask, so that the next generation has room for its own; and within a DynamoDB item.
+if TYPE_CHECKING:
+    from sandyard.store.connect import Store
+
+# Half of what a trace can mask, so that the next generation has room for its own.
 MAX_VALUES = 2048
-MAX_BYTES = 300 * KIB
+MAX_BYTES = MIB
 
 
 class CheckpointSecrets(Stored):
@@ -31,19 +35,27 @@ class CheckpointSecrets(Stored):
         return cls(values=kept[::-1], is_complete=is_complete and len(kept) == len(secrets))
 
 
-def _key(checkpoint_id: str) -> Item:
-    return key(f"checkpoint#{checkpoint_id}", "secrets")
-
-
 class TraceSecrets:
-    def __init__(self, table: Table) -> None:
-        self._table = table
+    """They are in the bucket, beside the disk that may hold the same values, and go when it does."""
+
+    def __init__(self, store: "Store") -> None:
+        self._objects = Objects(store)
 
     def get(self, checkpoint_id: str) -> CheckpointSecrets:
-        return to_record(CheckpointSecrets, self._table.get(_key(checkpoint_id))) or CheckpointSecrets()
+        """A checkpoint that an older host took has none."""
+        try:
+            return CheckpointSecrets.model_validate_json(
+                self._objects.read(_key(checkpoint_id), 2 * MAX_BYTES) or b"{}"
+            )
+        except ValidationError:
+            return CheckpointSecrets(is_complete=False)
 
-    def put(self, checkpoint_id: str, secrets: CheckpointSecrets) -> None:
-        self._table.put(_key(checkpoint_id) | to_item(secrets))
+    def create(self, checkpoint_id: str, secrets: CheckpointSecrets) -> None:
+        self._objects.create(_key(checkpoint_id), secrets.model_dump_json().encode())
 
     def forget(self, checkpoint_id: str) -> None:
-        self._table.delete(_key(checkpoint_id))
+        self._objects.delete([_key(checkpoint_id)])
+
+
+def _key(checkpoint_id: str) -> str:
+    return f"{SECRETS_PREFIX}{checkpoint_id}.json"

@@ -15,6 +15,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from sandyard.host.traces.chain import Chain, ChainWriter, count_as_dropped
+from sandyard.host.traces.checkpoint_secrets import CheckpointSecretsCache
 from sandyard.host.traces.inbox import Entry, Inbox
 from sandyard.host.traces.secret_values import SecretValues
 from sandyard.spec.host import AGENT, Machine
@@ -64,6 +65,7 @@ class TraceCollector:
         self._host = machine.instance_id
         self._store = store
         self._inbox = Inbox(machine)
+        self._checkpoint_secrets = CheckpointSecretsCache(machine, store)
         self._feed = TraceFeed(machine, AGENT)
         self._file = machine.state_dir(AGENT) / "traces" / "state.json"
         self._file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -104,8 +106,8 @@ class TraceCollector:
         fields = workspace.restart.model_dump(include={"reason", "count"}) | {"memory_lost": True}
         self._feed.emit(workspace.id, RESTART, fields)
 
-    def save_secrets(self, workspace: Workspace, checkpoint_id: str) -> None:
-        """Store the values that its trace masks, for whatever starts from the checkpoint. Safe to repeat."""
+    def note_secrets(self, workspace: Workspace, checkpoint_id: str) -> None:
+        """Note the values that its trace masks, for whatever starts from the checkpoint. Safe to repeat."""
         with self._feeds_lock:
             state = _State.model_validate_json(self._saved)
             unread = self._inbox.read(state.positions, time.monotonic_ns(), sys.maxsize).entries
@@ -116,12 +118,21 @@ class TraceCollector:
         for entry in (*state.early, *unread):
             if entry.workspace == workspace.id:
                 secrets.learn_from(entry)
-        self._store.trace_secrets.put(checkpoint_id, secrets.handed_on())
+        self._checkpoint_secrets.put(checkpoint_id, secrets.handed_on())
+
+    def upload_secrets(self, workspace: Workspace, checkpoint_id: str) -> None:
+        """Call it before the checkpoint counts as saved. Safe to repeat."""
+        if not self._checkpoint_secrets.has(checkpoint_id):  # the host has rebooted, or this is a repeat
+            self.note_secrets(workspace, checkpoint_id)
+        self._checkpoint_secrets.upload(checkpoint_id)
+
+    def discard_secrets(self, checkpoint_id: str) -> None:
+        self._checkpoint_secrets.discard(checkpoint_id)
 
     def _inherit(self, state: _State, name: str, secrets: SecretValues, source: str | None) -> None:
         workspace_id, generation = split_chain_name(name)
         if source:
-            secrets.inherit(self._store.trace_secrets.get(source))
+            secrets.inherit(self._checkpoint_secrets.get(source))
         if generation:
             secrets.inherit(state.secrets_of(chain_name(workspace_id, generation - 1)).handed_on())
 
