@@ -177,7 +177,9 @@ def test_the_operator_reads_no_secret_or_disk_and_changes_only_keys_and_images()
     assert not operator.may(Call("secretsmanager:GetSecretValue", f"{secret}sandyard/api-AbCdEf"))
     assert not operator.may(Call("secretsmanager:PutSecretValue", f"{secret}payments/database-AbCdEf"))
     assert operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{ARCHIVE_PREFIX}x"))
+    assert operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{MANIFESTS_PREFIX}x"))  # for their sizes
     assert not operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{PACKS_PREFIX}x"))
+    assert not operator.may(Call("s3:GetObject", f"arn:aws:s3:::sandyard-1/{SECRETS_PREFIX}x"))
     assert not any(operator.may(Call(f"s3:{each}")) for each in ("PutObject", "DeleteObject"))
 
     def may_write(partition):

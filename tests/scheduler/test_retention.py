@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from sandyard.cli import keys, kill, status, usage
 from sandyard.cli.main import app
+from sandyard.scheduler import tick
 from sandyard.scheduler.releasing import advance_images
 from sandyard.scheduler.retention import GRACE_SECONDS, KEEP_REMOVED_IMAGE_SECONDS, Retention
 from sandyard.spec.image import ImageSpec
@@ -155,12 +156,12 @@ def test_a_removed_teams_keys_stay_dead_when_its_name_comes_back(store, call, se
         assert call("GET", "/v2/sandboxes", headers=headers)[0] == 200
 
 
-def test_a_removed_teams_work_is_paused_kept_and_shown(store, sandyard, monkeypatch, tmp_path):
+def test_a_removed_teams_work_is_paused_kept_and_shown(store, call, sandyard, monkeypatch, tmp_path):
     busy, asleep, neighbour = running(store), paused(store), running(store, team="blue")
     snapshot = checkpoint_of(store, asleep, "snapshot")
     for checkpoint_id, blocks in ((asleep.source, 2), (snapshot.id, 5)):
         put(cache_in(tmp_path, store), snapshot_of(checkpoint_id), {"disk": noise(blocks, seed=blocks)})
-    sandyard("key", "create", "ci", "--team", "red")
+    assert call("GET", "/v2/sandboxes")[0] == 200  # no tick has seen the team
     publish(store, make_settings(teams=ONLY_BLUE))
     sweep(store, 0, YEAR, 2 * YEAR)
 
@@ -174,6 +175,10 @@ def test_a_removed_teams_work_is_paused_kept_and_shown(store, sandyard, monkeypa
     assert shown[asleep.id].endswith("stranded: team removed")
     assert " red " in sandyard("key", "list").stdout
 
+    context = SimpleNamespace(get_remaining_time_in_millis=lambda: 60_000)
+    monkeypatch.setattr(tick, "store_from_environment", lambda: store)
+    monkeypatch.setattr(store.ticks, "_invoke", lambda _, event: tick.handler(event, context))
+    store.ticks.ask_to_kill("tick", neighbour.id)
     with serve_api_to_sdk(store, monkeypatch):
         sandyard.stack.outputs["apiUrl"] = "http://127.0.0.1:1"
         assert sandyard("kill", asleep.id).exit_code != 0  # the SDK is pointed at another stack

@@ -50,7 +50,6 @@ def create(
     if expires_in is not None:
         expires_at = time.time() + duration_option("--expires-in", expires_in, parse_duration_with_unit)
     store = open_stack(stack).store
-    store.teams.note(store.settings.current())  # so that the key ends with its team, however soon that is removed
     print(store.api_keys.create(choose_team(store, team), name, time.time(), expires_at))
 
 

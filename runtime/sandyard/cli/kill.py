@@ -15,6 +15,9 @@ from sandyard.cli.workspace_options import SdkStackOption
 if TYPE_CHECKING:
     from sandyard.store.connect import Store
 
+_KILL_SECONDS = 30
+_POLL_SECONDS = 0.2
+
 
 def kill(
     workspace_ids: Annotated[list[str], typer.Argument(metavar="ID...", help="Running or paused workspaces.")],
@@ -61,10 +64,13 @@ def _operators_store(stack_name: str | None) -> "Store | None":
 
 
 def _kill_if_its_team_is_removed(store: "Store", workspace_id: str) -> bool:
-    workspace = store.workspaces.get(workspace_id)
-    if workspace is None or workspace.team is None or workspace.team in store.settings.current().teams:
+    settings, workspace = store.settings.current(), store.workspaces.get(workspace_id)
+    if workspace is None or workspace.state == "ended" or workspace.team is None or workspace.team in settings.teams:
         return False
-    killed = store.workspaces.kill(workspace_id, workspace.team, time.time())
-    if killed and not killed.is_released:
-        store.doorbells.ring(killed.host, workspace_id)
-    return killed is not None
+    store.ticks.ask_to_kill(settings.tick_function, workspace_id)
+    deadline = time.monotonic() + _KILL_SECONDS
+    while (workspace := store.workspaces.get(workspace_id)) and workspace.state != "ended":
+        if time.monotonic() > deadline:
+            raise CliError(f"the tick has not ended workspace {workspace_id} in {_KILL_SECONDS} s; try again")
+        time.sleep(_POLL_SECONDS)
+    return True

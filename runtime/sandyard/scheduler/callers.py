@@ -44,5 +44,7 @@ class Callers:
         api_key = self._store.api_keys.find(secret)
         if api_key:
             self._known[api_key.sha256] = api_key, now
+            if api_key.last_used_at is None:  # so that the team's work is found, however soon the team is removed
+                self._store.teams.note([api_key.team])
             self._store.api_keys.note_use(api_key, now)
         return api_key

@@ -14,3 +14,13 @@ def pause_and_keep(store: Store, workspace: Workspace, now: float) -> None:
     """One that is starting, or taking a checkpoint, is left for the next tick."""
     if workspace.state == "running" and store.pauses.ask(workspace, Capture(kind="pause"), now):
         store.doorbells.ring(workspace.host, workspace.id)
+
+
+def kill_workspace(store: Store, workspace_id: str, now: float) -> None:
+    """For the operator, as a removed team has no key to do it with. Any other team's workspace is left alone."""
+    workspace = store.workspaces.get(workspace_id)
+    if workspace is None or workspace.team is None or workspace.team in store.settings.current(max_age=0).teams:
+        return
+    killed = store.workspaces.kill(workspace_id, workspace.team, now)
+    if killed and not killed.is_released:
+        store.doorbells.ring(killed.host, workspace_id)

@@ -44,7 +44,7 @@ class Retention:
         self._settings = store.settings.current(max_age=0)
         self._snapshots = Snapshots(store)
         self._progress = RetentionProgress(store)
-        store.teams.note(self._settings)
+        store.teams.note(self._settings.teams)
         self._teams = store.teams.ever(self._settings)
         self._saved = self._progress.load()
         self._pass = self._saved or self._new_pass()

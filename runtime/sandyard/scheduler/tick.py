@@ -8,6 +8,7 @@ from typing import Any
 import boto3
 from aws_lambda_powertools import Logger
 
+from sandyard.scheduler import removed_teams
 from sandyard.scheduler.auto_scaling import AutoScaling, Group
 from sandyard.scheduler.environment import store_from_environment
 from sandyard.scheduler.errors import ApiError
@@ -124,9 +125,12 @@ def _ec2() -> Any:
 
 
 def handler(event: dict[str, Any], context: Any) -> None:
-    """The event is a gateway's `resume`, an image's schedule's `rebuild`, a wake-up, or the minute's schedule."""
+    """The event is a gateway's `resume`, an operator's `kill`, an image's `rebuild`, a wake-up, or the schedule."""
     store = store_from_environment()
     stopped_at = time.time() + context.get_remaining_time_in_millis() / 1000
+    if "kill" in event:
+        removed_teams.kill_workspace(store, str(event["kill"]), time.time())
+        return
     if "resume" in event:
         wake_workspace(store, str(event["resume"]))
         return

@@ -1,5 +1,7 @@
 """The teams that there have been, so that what a removed one leaves behind can still be found."""
 
+from collections.abc import Iterable
+
 from sandyard.spec.settings import PlatformSettings
 from sandyard.store.table import Table, key
 
@@ -14,9 +16,8 @@ class Teams:
         """The stack file's teams, then those that were removed from it. It writes nothing."""
         return [*settings.teams, *sorted(self._noted() - settings.teams.keys())]
 
-    def note(self, settings: PlatformSettings) -> None:
-        """Remember the stack file's teams."""
-        if new := settings.teams.keys() - self._noted():
+    def note(self, teams: Iterable[str]) -> None:
+        if new := set(teams) - self._noted():
             self._table.update(_KEY, add={"names": new})
 
     def _noted(self) -> set[str]:

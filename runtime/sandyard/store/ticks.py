@@ -35,6 +35,10 @@ class Ticks:
         """For a gateway, which may not place workspaces. Best effort, so ask again while it stays paused."""
         self._invoke(function, {"resume": workspace_id})
 
+    def ask_to_kill(self, function: str, workspace_id: str) -> None:
+        """For the operator, who may not write a workspace's record. Only a removed team's is killed. Best effort."""
+        self._invoke(function, {"kill": workspace_id})
+
     def _invoke(self, function: str, event: Mapping[str, object]) -> None:
         try:
             self._lambda_client().invoke(FunctionName=function, InvocationType="Event", Payload=json.dumps(event))
