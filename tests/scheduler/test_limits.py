@@ -96,6 +96,8 @@ def test_a_resume_counts_once(store, call, monkeypatch):
     store.workspaces.add(paused.model_copy(update={"state": "paused", "source": checkpoint_id}))
     counted = []
     monkeypatch.setattr(RateLimit, "count", lambda _, team, now: counted.append(team))
+    start = store.workspaces.mark_running  # as its host would
+    monkeypatch.setattr(store.doorbells, "ring", lambda *_: start(store.workspaces.get(paused.id), None))
     status, _, _ = call("POST", f"/sandboxes/{paused.id}/resume", {})
     assert (status, counted) == (201, ["red"])
 
