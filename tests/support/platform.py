@@ -53,6 +53,7 @@ def create_store(settings=None, session=None):
     )
     store = Store(session, TABLE, BUCKET)
     store.s3.create_bucket(Bucket=BUCKET)
+    store.s3.put_bucket_versioning(Bucket=BUCKET, VersioningConfiguration={"Status": "Enabled"})
     publish(store, settings or make_settings())
     return store
 
