@@ -6,11 +6,15 @@ import shlex
 from contextlib import suppress
 
 import pytest
+from e2b import CommandExitException
 
 from sandyard.guest import client, protocol
 from sandyard.guest.protocol import AgentError
+from sandyard.spec.settings import ImageSettings
 from sandyard.spec.units import MIB
 from tests.support.driver_rig import CONTAINER, IMAGE, REAL, only
+from tests.support.gateways import running_gateways
+from tests.support.platform import make_settings
 from tests.support.waiting import PATIENCE, patiently
 
 # The stand-in's guest has no limits of its own, and no /dev/shm.
@@ -151,6 +155,17 @@ def test_a_kill_for_memory_says_so_and_no_other_failure_does(rig):
 
     assert (greedy.signal, greedy.ran_out_of) == (9, "memory")
     assert ending(rig, workspace, ["sh", "-c", "kill -9 $$"]) == protocol.Exit(137, 9)
+
+
+@only(CONTAINER)
+def test_the_sdk_is_told_of_a_kill_for_memory(rig, tmp_path):
+    with running_gateways(tmp_path, make_settings({"base": ImageSettings(spec=IMAGE)})) as gateways:
+        record = gateways.add(has_agent=False)
+        gateways.owner.agent_socket(record.id).symlink_to(rig.host.agent_socket(rig.start()))
+        with pytest.raises(CommandExitException, match="ran out of memory") as raised:
+            gateways.sandbox(record).commands.run("dd if=/dev/zero of=/dev/null bs=900M count=1; exit")
+
+    assert raised.value.error == "exit status 137 (the workspace ran out of memory, and a process was killed)"
 
 
 @with_limits
