@@ -27,6 +27,12 @@ GENTLER = {
     "Hosts._change": {"slow_stall": 0.01, "slow_crash": 0.002},
     "Workspaces.release": {"slow_seconds": 15, "slow_crash": 0},
 }
+# Writes that only one kind of fault leads to. A seed in which they are slow has more of that fault.
+FAVOURED_FAULTS = {
+    "Pauses.roll_back": "_disk_loss",
+    "Workspaces.fail": "_disk_loss",
+    "Workspaces.note_restart": "_workspace_crash",
+}
 # Both shortened, though still longer than a request, so that a run sees things collected.
 GRACE_SECONDS, KEEP_SECONDS = 62, 30
 
@@ -56,8 +62,8 @@ def _settings():
 class Faults:
     """Those that befall a whole machine or the whole store, and what operators do."""
 
-    def __init__(self, world):
-        self._world, self._chance = world, world.chance
+    def __init__(self, world, favoured=None):
+        self._world, self._chance, self._favoured = world, world.chance, favoured
 
     def strike(self):
         faults = {
@@ -67,6 +73,7 @@ class Faults:
             self._agent_crash: 2,
             self._workspace_crash: 2,
             self._host_reboot: 1,
+            self._disk_loss: 1,
             self._full_disk: 1,
             self._roll: 1,
             self._drain: 1,
@@ -74,6 +81,8 @@ class Faults:
             self._image_change: 2,
             self._extra_ticks: 8,
         }
+        if self._favoured:
+            faults[getattr(self, self._favoured)] = 30
         [fault] = self._chance.choices(list(faults), list(faults.values()))
         if machines := list(self._world.group.machines.values()):
             self._world.network.injected[fault.__name__.strip("_").replace("_", " ")] += 1
@@ -101,6 +110,9 @@ class Faults:
 
     def _workspace_crash(self, machine):
         machine.dead |= {victim: "it crashed" for victim in sorted(machine.running) if self._chance.random() < 0.4}
+
+    def _disk_loss(self, machine):
+        machine.running -= {victim for victim in sorted(machine.running) if self._chance.random() < 0.6}
 
     def _host_reboot(self, machine):
         machine.restart()
@@ -168,7 +180,7 @@ def run(world, seed, settle=True):
     with world.running(), _shrunk(is_sharded=chance.random() < 0.5):
         with world.frozen():
             add_history(world)
-        invariants, faults = Invariants(world), Faults(world)
+        invariants, faults = Invariants(world), Faults(world, FAVOURED_FAULTS.get(slow_site))
         users = Users(world, invariants.durability)
         world.functions.tick(WOKEN)
         clock.run_for(32)
