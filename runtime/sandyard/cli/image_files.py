@@ -23,12 +23,11 @@ def check(
     file: Annotated[Path, typer.Argument(help="An image.yaml, or its folder.")], as_json: JsonOption = False
 ) -> None:
     """Check an image.yaml and its folder, offline. With --json, print it as it is understood."""
-    from sandyard.spec.image import ImageSpec
+    from sandyard.spec.image_file import load_image
     from sandyard.spec.source_folder import IMAGE_FILE, folder_entries
-    from sandyard.spec.yaml_file import load_yaml
 
     file = file / IMAGE_FILE if file.is_dir() else file
-    spec = load_yaml(file, ImageSpec)
+    spec = load_image(file)
     # Under any other name it is not deployed, and its neighbours are not its own.
     if file.name == IMAGE_FILE:
         folder_entries(file.parent)

@@ -10,13 +10,14 @@ from typing import Any
 
 from sandyard.spec.errors import ConfigError, KeyPath, Mistake, choices, shown
 from sandyard.spec.image import ImageSpec
+from sandyard.spec.image_file import load_image
 from sandyard.spec.mirror_detection import detect_authorities, detect_mirrors
 from sandyard.spec.mirrors import DETECT, Mirrors
 from sandyard.spec.source_folder import IMAGE_FILE
 from sandyard.spec.stack import NAMESPACE, StackConfig, TeamConfig
 from sandyard.spec.stack_values import Region, tidy
 from sandyard.spec.validation import validate_as
-from sandyard.spec.yaml_file import load_yaml, read_text
+from sandyard.spec.yaml_file import read_text
 
 REGION_KEY = "aws:region"
 
@@ -120,7 +121,7 @@ def _with_files(sections: dict[str, Any], root: Path, mistakes: list[Mistake]) -
     for name, image in sections.get("images", {}).items():
         with _noting(mistakes):
             file = _existing(root, Path(image.folder, IMAGE_FILE), key("images", name, "path"))
-            images[name] = load_yaml(file, ImageSpec)
+            images[name] = load_image(file)
 
     def text_of(path: str | None, where: KeyPath) -> str | None:
         with _noting(mistakes):
