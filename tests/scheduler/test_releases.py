@@ -12,6 +12,8 @@ from typer.testing import CliRunner
 
 from sandyard.cli import image as image_cli
 from sandyard.cli.errors import CliError
+from sandyard.scheduler.catalog import Catalog
+from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.monitoring import report_platform
 from sandyard.scheduler.releasing import request_build
 from sandyard.scheduler.retention import GRACE_SECONDS, Retention
@@ -105,6 +107,14 @@ def test_a_first_build_that_fails_is_what_create_reports(fleet):
     eventually(lambda: [build.state for build in fleet.store.builds.of_image("base")] == ["failed"])
     with pytest.raises(SandboxException, match="failed to build; `sandyard image logs base`"):
         Sandbox.create()
+
+
+@pytest.mark.parametrize(("attempt", "said"), [(2, "is being built"), (3, "failed to build")])
+def test_a_first_build_that_is_interrupted_for_the_last_time_has_failed(store, monkeypatch, attempt, said):
+    build = SimpleNamespace(state="interrupted", attempt=attempt)
+    monkeypatch.setattr(store.builds, "of_image", lambda _: [build])
+    with pytest.raises(ApiError, match=said):
+        Catalog(store).resolve("base", "red", {}, time.time())
 
 
 def test_a_build_whose_host_dies_runs_again_and_leaves_no_half_version(store, fleet):

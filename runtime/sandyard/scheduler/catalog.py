@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from sandyard.scheduler.errors import HOSTS_FAILING, ApiError, NotYetBuiltError
+from sandyard.scheduler.release_plan import has_given_up
 from sandyard.store.builds import Version, version_name
 from sandyard.store.checkpoints import Checkpoint
 from sandyard.store.connect import Store
@@ -74,7 +75,7 @@ class Catalog:
 
     def _not_built(self, image: str, now: float) -> ApiError:
         builds = self._store.builds.of_image(image)
-        if builds and builds[0].state == "failed":
+        if builds and has_given_up(builds[0]):
             return ApiError(500, f"image {image!r} failed to build; `sandyard image logs {image}` says why")
         if self._store.launches.read().is_failing(now):
             return NotYetBuiltError(image, f"has not been built yet, and {HOSTS_FAILING}")

@@ -31,6 +31,11 @@ def build_to_queue(image: ImageSettings, builds: Sequence[Build]) -> tuple[Trigg
     return None
 
 
+def has_given_up(build: Build) -> bool:
+    """Whether it failed, or was interrupted on its last attempt."""
+    return build.state == "failed" or (build.state == "interrupted" and build.attempt >= MAX_BUILD_ATTEMPTS)
+
+
 def assign_builds(builds: Mapping[str, Sequence[Build]], hosts: Sequence[Host], now: float) -> dict[str, str | None]:
     """The changes to `Host.build`. A host runs one build at a time, and so does an image, so versions come in order."""
     pending = [
