@@ -77,7 +77,7 @@ def _builds_reach_their_inputs(stack: Stack, policy: EgressPolicy) -> Iterator[M
         fixes = {repo.url: "add a group or a credential for it" for repo in image.repos}
         if image.base != DEBIAN:
             fixes[f"https://{image.base.partition('/')[0]}"] = "add a group with that registry"
-        installs_inside = image.base != DEBIAN or image.repos or image.compose
+        installs_inside = image.base != DEBIAN or image.packages or image.repos or image.compose
         if installs_inside and stack.mirrors.debian and rule_for(stack.mirrors.debian):
             fixes[stack.mirrors.debian] = _ADD_MIRRORS if stack.config.mirrors else _NAME_OR_ADD_MIRRORS
         for url, fix in fixes.items():

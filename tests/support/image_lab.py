@@ -20,7 +20,7 @@ from moto import mock_aws
 
 from sandyard.builder.agent_drive import build_agent_drive
 from sandyard.builder.errors import BuildError
-from sandyard.builder.filesystem import build_filesystem
+from sandyard.builder.filesystem import BOOTSTRAP, build_filesystem
 from sandyard.builder.kernel import build_kernel
 from sandyard.host.drivers.select import make_driver
 from sandyard.host.images import checks, foundation
@@ -50,6 +50,7 @@ class RemoteWorks:
 
     def __init__(self, host, driver, store_url=""):
         build_agent_drive(CACHE_DIR, debian_mirror())
+        build_filesystem(BOOTSTRAP, CACHE_DIR, debian_mirror())
         if driver == "firecracker":
             build_kernel(CACHE_DIR, debian_mirror())
         self._address = str(host.folder / f"works-{uuid.uuid4().hex[:8]}")
@@ -59,9 +60,9 @@ class RemoteWorks:
         with process.stdout as ready:
             assert ready.readline(), "the builder's process did not start"
 
-    def build(self, name, version, spec, **options):
+    def build(self, name, version, spec, prebuilt=True, **options):
         """The host reaches no mirror, so its cache is filled from out here."""
-        if spec.base == DEBIAN:
+        if spec.base == DEBIAN and prebuilt:
             build_filesystem(spec, CACHE_DIR, debian_mirror())
         error, log, manifest = self.call("build", name, version, spec, **options)
         return Built(error, log, manifest)

@@ -1,4 +1,7 @@
-"""Fill a host's cache ahead of time, so that its first start does not wait for Debian's packages."""
+"""Fill a host's cache ahead of time, so that its first start does not wait for Debian's packages.
+
+The packages' scripts run on this machine, as root, so name only an image that you trust.
+"""
 
 import argparse
 import sys
@@ -7,11 +10,10 @@ from pathlib import Path
 
 from sandyard.builder.agent_drive import build_agent_drive
 from sandyard.builder.errors import BuildError
-from sandyard.builder.filesystem import build_filesystem
+from sandyard.builder.filesystem import BOOTSTRAP, build_filesystem
 from sandyard.builder.kernel import build_kernel
 from sandyard.spec.errors import ConfigError
-from sandyard.spec.image import ImageSpec
-from sandyard.spec.yaml_file import load_yaml
+from sandyard.spec.image_file import load_image
 
 
 def main() -> None:
@@ -23,10 +25,11 @@ def main() -> None:
     arguments = parser.parse_args()
     cache_dir, mirror = arguments.cache_dir.absolute(), arguments.mirror or None
     try:
-        image = load_yaml(arguments.image, ImageSpec)
+        image = load_image(arguments.image)
         with ThreadPoolExecutor() as pool:
             builds = [
                 pool.submit(build_filesystem, image, cache_dir, mirror),
+                pool.submit(build_filesystem, BOOTSTRAP, cache_dir, mirror),
                 pool.submit(build_agent_drive, cache_dir, mirror),
             ]
             if arguments.microvm:

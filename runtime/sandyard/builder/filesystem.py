@@ -25,6 +25,9 @@ fi
 """
 RESOLV_CONF = f"nameserver {EGRESS_ADDRESS}\n"
 
+# The filesystem in which a workspace installs an image's packages, and checks a captured drive.
+BOOTSTRAP = ImageSpec(user="root", packages=["ca-certificates", "e2fsprogs"])
+
 _FOR_REPOS = ["ca-certificates", "git"]
 _FOR_DOCKER = ["ca-certificates", "docker.io", "docker-buildx", "docker-cli", "docker-compose", "iptables"]
 
@@ -48,8 +51,14 @@ def recipe_key(image: ImageSpec, mirror: str | None) -> str:
     return key(RECIPE_VERSION, image.base, image.user, image.workdir, mirror, *packages_of(image))
 
 
+def prebuilt_filesystem(image: ImageSpec, cache_dir: Path, mirror: str | None) -> Path | None:
+    """The drive that `python -m sandyard.builder` has left in the cache for this image, if it has."""
+    drive = _folder(image, cache_dir, mirror) / "root.ext4"
+    return drive if drive.exists() else None
+
+
 def build_filesystem(image: ImageSpec, cache_dir: Path, mirror: str | None) -> Path:
-    """An ext4 drive, just large enough."""
+    """An ext4 drive, just large enough. Packages' scripts run on this machine, so a host makes only its own so."""
 
     def fill(folder: Path) -> None:
         add_user = shlex.join(["sh", "-ec", ADD_USER, "add-user", image.user, image.workdir or ""])
@@ -60,7 +69,11 @@ def build_filesystem(image: ImageSpec, cache_dir: Path, mirror: str | None) -> P
                 (tree / mount_point).mkdir(exist_ok=True)
             make_ext4(tree, folder / "root.ext4", writable=True)
 
-    return cached(cache_dir / f"filesystem-{recipe_key(image, mirror)}", fill) / "root.ext4"
+    return cached(_folder(image, cache_dir, mirror), fill) / "root.ext4"
+
+
+def _folder(image: ImageSpec, cache_dir: Path, mirror: str | None) -> Path:
+    return cache_dir / f"filesystem-{recipe_key(image, mirror)}"
 
 
 def _forget_builder(tree: Path) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from sandyard.host.drivers.base import Driver, DriverError
-from sandyard.host.images.works import TRIAL_PREFIX, ImageWorks
+from sandyard.host.images.works import ImageWorks
+from sandyard.host.images.workshop import TRIAL_PREFIX
 from sandyard.host.jobs import Jobs
 from sandyard.store.builds import Build
 from sandyard.store.connect import Store

@@ -9,7 +9,7 @@ from functools import partial
 
 from sandyard.host.actions import Actions
 from sandyard.host.checkpointing import Checkpointing
-from sandyard.host.images.works import TRIAL_PREFIX
+from sandyard.host.images.workshop import TRIAL_PREFIX
 from sandyard.host.jobs import Jobs
 from sandyard.host.steps import MachineState, Step, next_step, pool_target, surplus
 from sandyard.host.stray_rooms import StrayRooms

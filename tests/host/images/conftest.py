@@ -32,11 +32,11 @@ class Builder:
         self.works = RemoteWorks(lab.host, "container", f"http://127.0.0.1:{lab._store_port}")
         self._lab = lab
 
-    def attempt(self, files=None, previous=None, seeds_from=None, **keys):
+    def attempt(self, files=None, previous=None, seeds_from=None, prebuilt=True, **keys):
         from tests.support.machine import base_image
 
         self.version = uuid.uuid4().hex[:8]
-        options = {"files": files, "previous": previous, "seeds_from": seeds_from}
+        options = {"files": files, "previous": previous, "seeds_from": seeds_from, "prebuilt": prebuilt}
         return self.works.build(IMAGE_NAME, self.version, base_image(**keys), **options)
 
     def build(self, **keys):

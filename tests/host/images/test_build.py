@@ -21,7 +21,7 @@ from pathlib import Path
 import pytest
 
 from sandyard.builder.errors import BuildError
-from sandyard.builder.filesystem import build_filesystem
+from sandyard.builder.filesystem import build_filesystem, prebuilt_filesystem
 from sandyard.host.images.oci import UNPACKER
 from sandyard.spec.mirrors import endpoint_of
 from sandyard.store.snapshots import Snapshots
@@ -242,8 +242,9 @@ def way_to_the_mirror(lab):
                 while data := (source := select.select(others, [], [])[0][0]).recv(2**16):
                     others[source].sendall(data)
 
-    lab.host.run("ip", "address", "add", f"{address}/32", "dev", "lo")
+    lab.host.run("ip", "address", "replace", f"{address}/32", "dev", "lo")
     lab.names[mirror[0]] = address
+    socketserver.ThreadingTCPServer.allow_reuse_address = True
     with lab.host.network():
         server = socketserver.ThreadingTCPServer((address, mirror[1]), Relay)
     server.daemon_threads = True
@@ -265,6 +266,24 @@ def test_old_packages_are_upgraded_and_later_steps_run_again(builder, lab):
         builder.works.call("set_packages_stale", False)
     assert any(re.match(r"\d+ upgraded", line) for line in built.log)
     assert steps_run(built) == ["==> setup[0] (true)"]
+
+
+def test_packages_are_installed_in_a_workspace_and_never_on_the_host(builder, lab):
+    with way_to_the_mirror(lab):
+        built = builder.build(prebuilt=False, packages=["hello", "sudo"], user="dev", workdir="/srv/app")
+    assert any(line.startswith("Setting up hello") for line in built.log)
+    assert prebuilt_filesystem(built.manifest.spec, CACHE_DIR, debian_mirror()) is None
+    said = builder.output(builder.start(built), "hello; pwd; stat -c %U .; sudo id -un")
+    assert said == "Hello, world!\n/srv/app\ndev\nroot\n"
+
+
+def test_a_seed_waits_for_a_slow_service_though_no_check_names_it(builder):
+    built = builder.build(
+        services={"web": "sleep 2; exec python3 -m http.server 8000"},
+        seed=["curl -fsS -o seeded localhost:8000"],
+        verify=["test -s seeded"],
+    )
+    assert "Not every service listens; going on" not in built.log
 
 
 def layer(*members):

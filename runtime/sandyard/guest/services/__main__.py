@@ -9,6 +9,7 @@ _COMMANDS = {
     "start": ("supervisor", "start"),
     "stop": ("supervisor", "stop"),
     "check": ("supervisor", "check"),
+    "check-listening": ("listening", "check"),
     "check-http": ("http_check", "check"),
     "runc": ("nested_trust", "run_runc"),
     "serve-mcp": ("mcp_endpoint", "serve"),

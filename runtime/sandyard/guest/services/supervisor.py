@@ -35,6 +35,7 @@ class Service:
     def __init__(self, definition: Definition, state_dir: str, log_dir: str) -> None:
         self._definition = definition
         self._state_file = os.path.join(state_dir, f"{definition.name}.since")
+        self._session_file = os.path.join(state_dir, f"{definition.name}.session")
         self._log = Log(os.path.join(log_dir, f"{definition.name}.log"))
         self._child: subprocess.Popen[bytes] | None = None
         self._stopping = threading.Event()
@@ -78,6 +79,8 @@ class Service:
                 return "was stopped"
             self._child = child = self._spawn()
         self._note_state(str(time.monotonic()))
+        with suppress(OSError), open(self._session_file, "w") as file:
+            file.write(str(child.pid))
         status = child.wait()
         # A shell that is told to stop goes at once, while what it started may still be writing its data.
         while self._stopping.is_set() and not self._is_killed and self._signal(0):

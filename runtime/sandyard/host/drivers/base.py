@@ -7,6 +7,7 @@ from sandyard.spec.image import ImageSpec
 
 ROOT_DRIVE = "root.ext4"
 RESCUE_MOUNT = "/mnt/rescue"
+ATTACHED_DRIVE = "/dev/vdd"
 
 
 class DriverError(Exception):
@@ -38,12 +39,14 @@ class Driver(Protocol):
         source: Path,
         memory: bool = True,
         rescued: Path | None = None,
+        attached: Path | None = None,
     ) -> bool:
         """Return once the workspace has its own identity, `Machine.agent_socket` and `Machine.address_link`.
 
         True if the snapshot's memory was restored, and False if its disk was booted, as it always is without `memory`.
         The snapshot may then be removed. A failed start leaves nothing behind.
         `rescued` is another snapshot, a copy of whose disk is mounted at `RESCUE_MOUNT`. No capture includes that.
+        Or else `attached` is a file on `Machine.data_dir`, which root can read and write as `ATTACHED_DRIVE`.
         """
 
     def reboot(self, workspace_id: str, image: ImageSpec, trusted_ca: str | None) -> None:

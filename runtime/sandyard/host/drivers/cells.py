@@ -35,6 +35,7 @@ class Cell:
         self.mount_point = self.run_dir / "root"
         self.drive = self.data_dir / ROOT_DRIVE
         self.rescue_drive = self.data_dir / "rescue.ext4"
+        self.attached_drive = self.data_dir / "attached.ext4"
         self.rescue_mount = self.run_dir / "rescue"
         self.agent_socket = self.data_dir / "agent"
         self.console = Console(self.run_dir / "console")

@@ -1,6 +1,7 @@
 """Workspaces as runc containers, for machines without usable KVM. They share the host's kernel."""
 
 import json
+import os
 import shutil
 import socket
 from pathlib import Path
@@ -10,7 +11,7 @@ from sandyard.builder.agent_drive import AGENT_COMMAND, MOUNT_POINT
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers import mounts, seccomp
-from sandyard.host.drivers.base import RESCUE_MOUNT, DriverError
+from sandyard.host.drivers.base import ATTACHED_DRIVE, RESCUE_MOUNT, DriverError
 from sandyard.host.drivers.cells import Cell
 from sandyard.host.drivers.cgroups import Cgroup
 from sandyard.host.drivers.lifecycle import AGENT_DRIVE, BaseDriver, as_driver_errors
@@ -77,6 +78,8 @@ class ContainerDriver(BaseDriver):
         if cell.rescue_drive.exists():
             cell.rescue_mount.mkdir()
             mounts.mount_shifted(cell.rescue_drive, cell.rescue_mount, cell.slot.namespace("user"))
+        if cell.attached_drive.exists():
+            os.chown(cell.attached_drive, _first_uid(cell), _first_uid(cell))
         (cell.run_dir / "config.json").write_text(json.dumps(_runc_config(cell, resources, self._agent_mount)))
         _run_container(cell)
         try:
@@ -127,7 +130,7 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
     cover, uncover = ([_ETC_COVER], _UNCOVER_ETC) if has_etc else ([], [])
     capabilities = [f"CAP_{name}" for name in _CAPABILITIES.split()]
     ids = [{"containerID": 0, "hostID": _first_uid(cell), "size": USER_IDS}]
-    rescue = {"destination": RESCUE_MOUNT, "type": "bind", "source": str(cell.rescue_mount), "options": ["bind"]}
+    binds = {RESCUE_MOUNT: cell.rescue_mount, ATTACHED_DRIVE: cell.attached_drive}
     return {
         "ociVersion": "1.0.2",
         "root": {"path": str(cell.mount_point)},
@@ -145,7 +148,11 @@ def _runc_config(cell: Cell, resources: Resources, agent: Path) -> dict[str, Any
                 for path, kind, options in [*_MOUNTS, ("/dev/shm", "tmpfs", shm), *cover]
             ),
             {"destination": str(MOUNT_POINT), "type": "bind", "source": str(agent), "options": ["bind", "ro"]},
-            *([rescue] if cell.rescue_drive.exists() else []),
+            *(
+                {"destination": path, "type": "bind", "source": str(source), "options": ["bind"]}
+                for path, source in binds.items()
+                if source.exists()
+            ),
         ],
         "linux": {
             "namespaces": [

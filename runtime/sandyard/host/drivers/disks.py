@@ -24,13 +24,13 @@ class IoLimit(NamedTuple):
 IO_LIMIT = IoLimit(160 * MIB, 2000)
 
 NOBODY = 65534
-# A guest may have written every byte of a drive, so what parses one gets no privilege and no network.
+# Only a filesystem that a host made is ever grown: a workspace's has its full size. Even so, no privilege is needed.
 AS_NOBODY = [
     *("unshare", "--net"),
     *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--no-new-privs", "--pdeathsig=KILL"),
 ]
-# A captured drive's journal must be replayed first. The new inode tables are holes, and so read as zeros already.
-_GROW = 'e2fsck -p -E journal_only "$1"; [ $? -le 1 ] && RESIZE2FS_FORCE_LAZY_ITABLE_INIT=1 exec resize2fs -f "$1"'
+# The new inode tables are holes, and so read as zeros already.
+_GROW = ["env", "RESIZE2FS_FORCE_LAZY_ITABLE_INIT=1", "resize2fs", "-f"]
 
 
 def reflink(source: Path, target: Path) -> None:
@@ -64,5 +64,5 @@ def grow(drive: Path, size: int) -> None:
         return
     os.truncate(drive, size)
     os.chown(drive, NOBODY, NOBODY)
-    run("Growing the image's drive", [*AS_NOBODY, "sh", "-c", _GROW, "sh", drive])
+    run("Growing the image's drive", [*AS_NOBODY, *_GROW, drive])
     os.chown(drive, 0, 0)

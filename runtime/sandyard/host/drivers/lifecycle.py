@@ -114,6 +114,7 @@ class BaseDriver(ABC):
         source: Path,
         memory: bool = True,
         rescued: Path | None = None,
+        attached: Path | None = None,
     ) -> bool:
         if not _WORKSPACE_ID.fullmatch(workspace_id):
             raise DriverError(f"a workspace's id is up to 63 letters, digits and hyphens, not {workspace_id!r}")
@@ -123,7 +124,8 @@ class BaseDriver(ABC):
             if self._ledger.get(workspace_id):
                 raise DriverError(f"workspace {workspace_id} is already running")
             try:
-                return self._start_machine(workspace_id, image, trusted_ca, source, memory and not rescued, rescued)
+                memory = memory and not rescued
+                return self._start_machine(workspace_id, image, trusted_ca, source, memory, rescued, attached)
             except BaseException:
                 self._kept.remove(workspace_id)
                 raise
@@ -194,6 +196,7 @@ class BaseDriver(ABC):
         source: Path,
         memory: bool,
         rescued: Path | None,
+        attached: Path | None = None,
     ) -> bool:
         if not self._guest_files.exists():
             raise DriverError("the guest's files have not been prepared on this host")
@@ -202,6 +205,8 @@ class BaseDriver(ABC):
         try:
             if rescued:
                 disks.reflink(rescued / ROOT_DRIVE, cell.rescue_drive)
+            if attached:
+                cell.attached_drive.hardlink_to(attached)
             restored = self._launch(cell, image.resources, source, setup, memory)
             cell.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
             cell.slot.let_go()

@@ -141,8 +141,11 @@ class Build:
             if containers and seed.service:
                 containers.seed(key, seed.service, seed, stdin)
                 continue
-            if containers and not has_settled:
-                containers.settle()
+            if not has_settled:
+                if containers:
+                    containers.settle()
+                if self._spec.services:
+                    checks.let_services_start(guest, self._spec)
                 has_settled = True
             guest.run_step(key, seed, stdin)
 

@@ -11,6 +11,7 @@ from sandyard.spec.image import MCP_PORT, Check, ImageSpec
 OWN_SECONDS = 180  # for what the platform itself starts
 
 _STEADY_SECONDS = 30
+_SETTLE_SECONDS = 60
 _HTTP_SECONDS = 30
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0
 
@@ -36,6 +37,24 @@ def wait_for_docker(guest: Guest) -> None:
 
 def wait_until_steady(guest: Guest) -> None:
     wait_until(guest, "services", services.helper("check", services.STATE_DIR), _STEADY_SECONDS, ROOT)
+
+
+def let_services_start(guest: Guest, spec: ImageSpec) -> None:
+    """Before a seed: waits until each service listens and is idle, or every `ready` check passes, or a minute is up.
+
+    Neither has to happen, as a service may never listen, and a check may need the seed.
+    """
+    guest.log("==> Waiting for the services")
+    deadline = time.monotonic() + _SETTLE_SECONDS
+    listening = services.helper("check-listening", services.STATE_DIR, *spec.services)
+    probes = [_probe(check)[1] for check in spec.ready]
+    with naming("Waiting for the services"):
+        while (remaining := deadline - time.monotonic()) > 0:
+            if not guest.attempt(listening, user=ROOT, timeout=_SETTLE_SECONDS).failure:
+                return
+            if probes and not any(guest.attempt(argv, timeout=remaining).failure for argv in probes):
+                return
+    guest.log("Not every service listens; going on")
 
 
 def wait_until_ready(guest: Guest, spec: ImageSpec, longest: float = float("inf")) -> None:

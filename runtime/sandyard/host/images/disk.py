@@ -1,42 +1,45 @@
-"""Makes a captured drive hold only its files."""
+"""Makes a captured drive hold only its files.
 
-import os
-import subprocess
+A guest wrote every byte of the drive, so the host never parses it. A workspace checks it and lists its free blocks, and
+the host punches holes where that list says.
+"""
+
+import re
 from pathlib import Path
 
 from sandyard.builder.errors import BuildError
-from sandyard.builder.programs import LOG_LINES, TIME_LIMIT
-from sandyard.host.drivers.disks import AS_NOBODY, NOBODY
+from sandyard.host.drivers.base import ATTACHED_DRIVE
+from sandyard.host.images.guest import ROOT, Guest, naming, script
+from sandyard.host.snapshot_cache.files import punch_hole
+from sandyard.spec.units import MIB
 
-_CLEAN, _REPAIRED = 0, 1
+BLOCK_SIZE = 4096
+
+_STEP = "Checking the image's filesystem"
+_LIST_FILE, _MAX_LIST = "/tmp/free-blocks", 64 * MIB
+# e2fsck's status 1 means that it corrected something, such as a count of free blocks.
+_CHECK_AND_LIST = """
+e2fsck -f -y "$1" || [ $? = 1 ]
+dumpe2fs "$1" | sed -n 's/^  Free blocks: //p' >"$2"
+"""
 
 
-def drop_deleted(drive: Path) -> None:
-    """Deleted files would otherwise stay readable in its free blocks, and be stored and sent with it."""
-    # e2fsck discards nothing in a run in which it has corrected something, such as a count of free blocks.
-    if _check_and_discard(drive) == _REPAIRED:
-        _check_and_discard(drive)
-
-
-def _check_and_discard(drive: Path) -> int:
-    """e2fsck's status. It gets the drive as a descriptor, since only root may enter the snapshots' folder."""
+def drop_deleted(checker: Guest, drive: Path) -> None:
+    """Zeroes the drive's free blocks, where deleted files would stay readable. `checker` has the drive attached."""
+    checker.run(_STEP, script(_CHECK_AND_LIST, ATTACHED_DRIVE, _LIST_FILE), user=ROOT, quiet=True)
+    with naming(_STEP):
+        listing = b"".join(checker.read(_LIST_FILE, _MAX_LIST))
     with drive.open("r+b") as file:
-        os.fchown(file.fileno(), NOBODY, NOBODY)
-        try:
-            result = subprocess.run(
-                [*AS_NOBODY, "e2fsck", "-f", "-y", "-E", "discard", f"/proc/self/fd/{file.fileno()}"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                pass_fds=[file.fileno()],
-                env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-                timeout=TIME_LIMIT,
-            )
-        except subprocess.TimeoutExpired:
-            raise BuildError(f"Checking the image's filesystem took more than {TIME_LIMIT} s") from None
-        finally:
-            os.fchown(file.fileno(), 0, 0)
-    if result.returncode not in (_CLEAN, _REPAIRED):
-        log = "\n".join(result.stdout.decode(errors="replace").splitlines()[-LOG_LINES:])
-        raise BuildError(f"Checking the image's filesystem failed. Its log ends:\n{log}")
-    return result.returncode
+        for start, end in byte_ranges(listing, drive.stat().st_size):
+            punch_hole(file.fileno(), start, end)
+
+
+def byte_ranges(listing: bytes, size: int) -> list[tuple[int, int]]:
+    """The start and end of each run of blocks in dumpe2fs's list, which is like `8-11, 20`. Neighbours are joined."""
+    ranges: list[tuple[int, int]] = []
+    for run in re.finditer(rb"(\d{1,12})(?:-(\d{1,12}))?", listing):
+        start, end = int(run[1]) * BLOCK_SIZE, (int(run[2] or run[1]) + 1) * BLOCK_SIZE
+        if not start < end <= size:
+            raise BuildError(f"{_STEP} failed: it lists blocks {run[0].decode()}, which the drive does not have")
+        ranges.append((ranges.pop()[0] if ranges and ranges[-1][1] == start else start, end))
+    return ranges

@@ -23,7 +23,8 @@ export DEBIAN_FRONTEND=noninteractive
   trap 'rm /usr/sbin/policy-rc.d' EXIT
 }
 apt-get --quiet --error-on=any update
-apt-get --quiet --yes --no-install-recommends -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-confold "$@"
+apt-get --quiet --yes --no-install-recommends -o Dpkg::Use-Pty=0 -o Dpkg::Options::=--force-confold \\
+  -o Dpkg::Options::=--force-unsafe-io "$@"
 apt-get clean
 rm -rf /var/lib/apt/lists/*
 """
@@ -45,30 +46,44 @@ def lay_foundation(shop: Workshop, spec: ImageSpec) -> tuple[str, str]:
 
 def _from_debian(shop: Workshop, spec: ImageSpec, snapshot_id: str, fresh_since: float) -> None:
     shop.log("==> packages")
-    drive = filesystem.build_filesystem(spec, shop.machine.cache_dir, shop.mirror)
-    if drive.stat().st_mtime >= fresh_since:
+    cache_dir = shop.machine.cache_dir
+    prebuilt = filesystem.prebuilt_filesystem(spec, cache_dir, shop.mirror)
+    drive = prebuilt or filesystem.build_filesystem(filesystem.BOOTSTRAP, cache_dir, shop.mirror)
+    is_fresh = drive.stat().st_mtime >= fresh_since
+    if prebuilt and is_fresh:
         with shop.cache.draft(snapshot_id) as folder:
             disks.copy(drive, folder / ROOT_DRIVE)
         shop.upload(snapshot_id)
         return
-    # Upgraded rather than made anew: the rest of the drive stays where it was, and need not be sent again.
     with shop.folder() as folder:
         disks.copy(drive, folder / ROOT_DRIVE)
-        with shop.boot_folder(spec, folder) as bench:
-            _apt(bench.guest, "packages: upgrading", "dist-upgrade")
+        with shop.boot_folder(_as_root(spec), folder) as bench:
+            # Upgraded rather than made anew: the rest of the drive stays where it was, and need not be sent again.
+            if not is_fresh:
+                _apt(bench.guest, "packages: upgrading", "dist-upgrade")
+            if not prebuilt:
+                _add_packages_and_user(bench.guest, spec, filesystem.packages_of(spec))
             shop.save(bench, snapshot_id)
 
 
 def _from_oci(shop: Workshop, spec: ImageSpec, base: str, snapshot_id: str) -> None:
     with shop.folder() as folder:
         profile = oci.unpack(shop, base, spec.resources.disk, folder / ROOT_DRIVE)
-        with shop.boot_folder(spec.model_copy(update={"user": ROOT, "workdir": None}), folder) as bench:
+        with shop.boot_folder(_as_root(spec), folder) as bench:
             oci.adapt(bench.guest, profile)
-            if spec.packages:
-                _apt(bench.guest, "packages", "install", "--", *spec.packages)
-            argv = script(filesystem.ADD_USER, spec.user, spec.workdir or "")
-            bench.guest.run(f"Adding the user {spec.user}", argv, user=ROOT)
+            _add_packages_and_user(bench.guest, spec, spec.packages)
             shop.save(bench, snapshot_id)
+
+
+def _as_root(spec: ImageSpec) -> ImageSpec:
+    """For a filesystem that does not have the image's user and working directory yet."""
+    return spec.model_copy(update={"user": ROOT, "workdir": None})
+
+
+def _add_packages_and_user(guest: Guest, spec: ImageSpec, packages: list[str]) -> None:
+    if packages:
+        _apt(guest, "packages", "install", "--", *packages)
+    guest.run(f"Adding the user {spec.user}", script(filesystem.ADD_USER, spec.user, spec.workdir or ""), user=ROOT)
 
 
 def _apt(guest: Guest, step: str, *arguments: str) -> None:

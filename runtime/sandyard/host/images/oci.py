@@ -1,6 +1,7 @@
 """An OCI base is fetched and unpacked in a workspace of its own: behind the proxy, and away from the host's files."""
 
 import json
+import os
 import re
 import shlex
 from collections.abc import Iterator
@@ -9,8 +10,7 @@ from pathlib import Path
 
 from sandyard.builder import filesystem
 from sandyard.builder.errors import BuildError
-from sandyard.host.drivers import disks
-from sandyard.host.drivers.base import ROOT_DRIVE
+from sandyard.host.drivers.base import ATTACHED_DRIVE
 from sandyard.host.images.guest import BASH, ROOT, Guest, naming, script, titled
 from sandyard.host.images.services import BUSYBOX
 from sandyard.host.images.workshop import Workshop
@@ -32,8 +32,10 @@ for folder in .sandyard usr/lib/modules proc sys dev run etc; do mkdir -p "root/
 [ -e root/tmp ] || install -d -m 1777 root/tmp
 files=$(find root -printf . | wc -c)
 size=$((($(du -sm root | cut -f1) + files / 256) * 5 / 4 + 128))
-inodes=$((files + 1024 > size * 64 ? files + 1024 : size * 64))
-mkfs.ext4 -q -b 4096 -I 256 -m 0 -N "$inodes" -E lazy_journal_init=1 -J size=64 -O ^orphan_file -d root drive "${size}M"
+[ "$size" -le "$3" ] || { echo "the image needs $size MiB, and its resources.disk is $3 MiB"; exit 1; }
+inodes=$((files + 1024 > $3 * 64 ? files + 1024 : $3 * 64))
+lazily=nodiscard,lazy_itable_init=1,lazy_journal_init=1
+mkfs.ext4 -qF -b 4096 -I 256 -m 0 -N "$inodes" -E $lazily -J size=64 -O ^orphan_file -d root "$2"
 """
 
 
@@ -53,14 +55,10 @@ def resolve(shop: Workshop, reference: str) -> str:
 def unpack(shop: Workshop, reference: str, disk: int, drive: Path) -> str:
     """Gives a shell profile that sets the base's variables."""
     step = titled("base", reference)
-    with _unpacker(shop, disk) as guest, naming(step), drive.open("wb") as file:
-        guest.run(step, script(_UNPACK, reference), timeout=UNPACK_SECONDS)
-        for chunk in guest.read("/work/drive", disk):
-            if chunk.count(0) == len(chunk):
-                file.seek(len(chunk), 1)
-            else:
-                file.write(chunk)
-        file.truncate()
+    drive.touch(0o600)
+    os.truncate(drive, disk // MIB * MIB)
+    with _unpacker(shop, disk, drive) as guest, naming(step):
+        guest.run(step, script(_UNPACK, reference, ATTACHED_DRIVE, str(disk // MIB)), timeout=UNPACK_SECONDS)
         config = b"".join(guest.read("/work/config.json", MIB))
     try:
         return _profile(json.loads(config).get("config", {}).get("Env") or [])
@@ -88,9 +86,7 @@ def _profile(entries: list[str]) -> str:
 
 
 @contextmanager
-def _unpacker(shop: Workshop, disk: int) -> Iterator[Guest]:
+def _unpacker(shop: Workshop, disk: int, attached: Path | None = None) -> Iterator[Guest]:
     spec = UNPACKER.model_copy(update={"resources": Resources(disk=min(3 * disk, 4 * TIB))})
-    with shop.folder() as folder:
-        disks.copy(filesystem.build_filesystem(spec, shop.machine.cache_dir, shop.mirror), folder / ROOT_DRIVE)
-        with shop.boot_folder(spec, folder) as bench:
-            yield bench.guest
+    with shop.own_filesystem(spec) as folder, shop.boot_folder(spec, folder, attached) as bench:
+        yield bench.guest

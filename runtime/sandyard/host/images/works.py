@@ -18,7 +18,7 @@ from sandyard.host.images.build import Build
 from sandyard.host.images.compose import UP_SECONDS, Containers
 from sandyard.host.images.guest import Guest, Log, login_shell
 from sandyard.host.images.sources import Sources
-from sandyard.host.images.workshop import Workshop
+from sandyard.host.images.workshop import Workshop, trial_id
 from sandyard.host.snapshot_cache import SnapshotCache, SnapshotCorruptError, SnapshotError, SnapshotExistsError
 from sandyard.spec.credentials import PLACEHOLDER
 from sandyard.spec.egress import Grantee
@@ -31,7 +31,6 @@ from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.objects import Objects
 from sandyard.store.snapshots import Snapshots
 
-TRIAL_PREFIX = "trial-"  # of workspaces that have no record, such as one that boots for a memory snapshot
 LEASE_SECONDS = 60
 # What a workspace did to itself may keep its services down for good, and its owner must still get in.
 CHECKPOINT_PATIENCE = 60
@@ -153,7 +152,7 @@ class ImageWorks:
         Guest(self._machine.agent_socket(workspace_id), env=env).run_steps("on_claim", spec.on_claim)
 
     def _make_memory_snapshot(self, spec: ImageSpec, disk: str, snapshot_id: str) -> None:
-        trial = TRIAL_PREFIX + uuid.uuid4().hex[:8]
+        trial = trial_id()
         self.start(trial, spec, disk)
         try:
             # So that a workspace's first command finds its shell in memory.

@@ -1,21 +1,33 @@
 """One build's means: workspaces to work in, and snapshots of them."""
 
 import hashlib
+import os
 import shutil
 import tempfile
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from sandyard.builder import filesystem
+from sandyard.host.drivers import disks
 from sandyard.host.drivers.base import ROOT_DRIVE, Driver
 from sandyard.host.images.disk import drop_deleted
 from sandyard.host.images.guest import Guest, Log
 from sandyard.host.snapshot_cache import SnapshotCache, SnapshotExistsError, Uploaded
 from sandyard.spec.host import Machine
-from sandyard.spec.image import ImageSpec
-from sandyard.spec.units import MIB
+from sandyard.spec.image import ImageSpec, Resources
+from sandyard.spec.units import GIB, MIB
 from sandyard.store.snapshots import Snapshots
+
+TRIAL_PREFIX = "trial-"  # of workspaces that have no record, such as one that boots for a memory snapshot
+
+_CHECKER = filesystem.BOOTSTRAP.model_copy(update={"resources": Resources(cpus=1, memory=GIB, disk=GIB)})
+
+
+def trial_id() -> str:
+    return TRIAL_PREFIX + uuid.uuid4().hex[:8]
 
 
 @dataclass
@@ -60,9 +72,9 @@ class Workshop:
             yield bench
 
     @contextmanager
-    def boot_folder(self, spec: ImageSpec, folder: Path) -> Iterator[Bench]:
+    def boot_folder(self, spec: ImageSpec, folder: Path, attached: Path | None = None) -> Iterator[Bench]:
         with self.workspace() as workspace_id:
-            self.driver.start(workspace_id, spec, self.trusted_ca(), folder)
+            self.driver.start(workspace_id, spec, self.trusted_ca(), folder, attached=attached)
             yield Bench(workspace_id, Guest(self.machine.agent_socket(workspace_id), self.log, self.env), None)
 
     @contextmanager
@@ -73,10 +85,30 @@ class Workshop:
         finally:
             shutil.rmtree(folder)
 
+    @contextmanager
+    def own_filesystem(self, spec: ImageSpec) -> Iterator[Path]:
+        """A folder with the drive of one of the platform's own images, which the host makes once."""
+        with self.folder() as folder:
+            disks.copy(filesystem.build_filesystem(spec, self.machine.cache_dir, self.mirror), folder / ROOT_DRIVE)
+            yield folder
+
+    @contextmanager
+    def _checker(self, drive: Path) -> Iterator[Guest]:
+        """A new workspace with `drive` attached. It has no record, and so no network."""
+        checker_id = trial_id()
+        with self.own_filesystem(_CHECKER) as folder:
+            self.driver.start(checker_id, _CHECKER, None, folder, attached=drive)
+        try:
+            yield Guest(self.machine.agent_socket(checker_id))
+        finally:
+            self.driver.stop(checker_id)
+            os.chown(drive, 0, 0)
+
     def save(self, bench: Bench, snapshot_id: str, files: Mapping[str, str] | None = None) -> Uploaded | None:
         with self.cache.draft(snapshot_id, bench.parent) as folder:
             self.driver.capture(bench.id, folder, memory=False, resume=True)
-            drop_deleted(folder / ROOT_DRIVE)
+            with self._checker(folder / ROOT_DRIVE) as checker:
+                drop_deleted(checker, folder / ROOT_DRIVE)
             for name, text in (files or {}).items():
                 (folder / name).write_text(text)
         bench.parent = snapshot_id

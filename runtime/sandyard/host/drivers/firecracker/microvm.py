@@ -54,16 +54,16 @@ _NEW_STATE, _NEW_MEMORY = "new-state", "new-memory"
 def boot(jail: Jail, resources: Resources, source: Path, guest_files: Path, setup: Setup) -> None:
     _equip(jail, resources, source, [guest_files / name for name in (KERNEL, INITRD, *SHARED_DRIVES)])
     drives = {ROOT_DRIVE: True, **dict.fromkeys(SHARED_DRIVES, False)}
-    if is_rescue := jail.cell.rescue_drive.exists():
-        jail.give(jail.cell.rescue_drive)
-        drives[jail.cell.rescue_drive.name] = True
+    for extra in filter(Path.exists, [jail.cell.rescue_drive, jail.cell.attached_drive]):
+        jail.give(extra)
+        drives[extra.name] = True
     for path, body in _devices(resources, drives).items():
         jail.call("PUT", path, body)
     jail.call("PUT", "/actions", {"action_type": "InstanceStart"})
     jail.expose_vsock()
     _wait_for_agent(jail, BOOT_SECONDS, f"the guest did not boot within {BOOT_SECONDS} s")
     _set_up(jail, setup, BOOT_SECONDS)
-    if is_rescue:
+    if jail.cell.rescue_drive.exists():
         mount = [_BUSYBOX, "sh", "-c", _MOUNT_RESCUED, _BUSYBOX]
         client.run(jail.cell.agent_socket, mount, user="root", cwd="/", timeout=BOOT_SECONDS)
 
