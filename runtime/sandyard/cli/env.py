@@ -22,7 +22,16 @@ def sdk_addresses(stack: Stack) -> dict[str, str]:
         "E2B_API_URL": outputs["apiUrl"],
         "E2B_SANDBOX_URL": outputs.get("sandboxUrl") or "",
         "E2B_DOMAIN": outputs.get("domain") or "",
-    }
+    } | _local_trust(outputs["apiUrl"])
+
+
+def _local_trust(api_url: str) -> dict[str, str]:
+    """The embedded cloud's CloudFront has a certificate from that cloud's own authority."""
+    if not api_url.startswith("https://127.0.0.1:"):
+        return {}
+    from sandyard.local.cloud import LocalCloud
+
+    return {"SSL_CERT_FILE": str(LocalCloud().state.trust_bundle)}
 
 
 def _for_local_stack(team: str | None) -> dict[str, str]:

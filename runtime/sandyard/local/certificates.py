@@ -1,8 +1,9 @@
-"""A throw-away certificate authority that only this cloud's hosts trust, for servers inside its VPC."""
+"""A throw-away certificate authority for the servers inside this cloud's VPC, and for its CloudFront."""
 
 import ssl
 import tempfile
 from datetime import UTC, datetime, timedelta
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from cryptography import x509
@@ -50,6 +51,7 @@ def create_authority(state: State) -> None:
     )
     state.ca_key.write_bytes(_pem(key))
     state.ca_certificate.write_bytes(certificate.public_bytes(PEM))
+    state.trust_bundle.write_bytes(host_bundle(state))
 
 
 def host_bundle(state: State) -> bytes:
@@ -59,12 +61,14 @@ def host_bundle(state: State) -> bytes:
 
 
 def server_context(state: State, name: str) -> ssl.SSLContext:
+    """`name` is a host's name, or an IPv4 address."""
+    subject = x509.IPAddress(IPv4Address(name)) if name.replace(".", "").isdigit() else x509.DNSName(name)
     authority = serialization.load_pem_private_key(state.ca_key.read_bytes(), None)
     assert isinstance(authority, ec.EllipticCurvePrivateKey)
     key = ec.generate_private_key(ec.SECP256R1())
     certificate = (
         _unsigned(x509.Name([]), key)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=True)
+        .add_extension(x509.SubjectAlternativeName([subject]), critical=True)
         .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.public_key()), critical=False)
         .sign(authority, hashes.SHA256())
     )

@@ -24,7 +24,7 @@ from sandyard.local.state import Record, State, default_directory, default_host_
 
 PROGRAMS = {"ip": "iproute2", "mount": "mount"}
 HOST_PROGRAMS = {"nft": "nftables", "slirp4netns": "slirp4netns", "mkfs.xfs": "xfsprogs", "unshare": "util-linux"}
-MODULES = ("moto", "waitress", "h11", "dns", "cryptography")
+MODULES = ("moto", "waitress", "h11", "dns", "dukpy", "cryptography")
 PATIENCE_SECONDS = 300
 
 

@@ -97,6 +97,20 @@ class LoadBalancer:
 
 
 @dataclass(frozen=True)
+class Distribution:
+    """A CloudFront distribution, with its one behaviour and that behaviour's origin."""
+
+    listener: socket.socket
+    methods: frozenset[str]
+    viewer_request_code: str | None
+    forwards_all: bool  # the viewer's headers, cookies and query
+    origin_name: str
+    origin_address: tuple[str, int] | None  # None if CloudFront could not connect
+    origin_headers: dict[str, str]
+    read_seconds: int
+
+
+@dataclass(frozen=True)
 class Deployment:
     functions: dict[str, Function] = field(default_factory=dict)
     schedules: dict[str, Schedule] = field(default_factory=dict)
@@ -104,3 +118,4 @@ class Deployment:
     instance_groups: dict[str, InstanceGroup] = field(default_factory=dict)
     lambda_groups: dict[str, LambdaGroup] = field(default_factory=dict)
     load_balancers: dict[str, LoadBalancer] = field(default_factory=dict)
+    distributions: dict[str, Distribution] = field(default_factory=dict)

@@ -17,8 +17,10 @@ from sandyard.local.alb.targets import Targets
 from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.api import Api
+from sandyard.local.aws.cloudfront.service import CloudFront
 from sandyard.local.aws.mends import launches
 from sandyard.local.aws.vpc_dns import VpcDns
+from sandyard.local.cloudfront.edge import Edge
 from sandyard.local.faults import Faults
 from sandyard.local.fleet import Fleet
 from sandyard.local.functions import Functions, Outcome
@@ -39,7 +41,9 @@ class Cloud:
         self._balancers = Balancers(self._functions, self._targets)
         self._schedules = TaskPerItem(partial(keep_firing, self._functions))
         launches.connect(state)
-        self.account = Account(self._open_public_port, self._targets.health, self._changed)
+        self._edge = Edge(certificates.server_context(state, "127.0.0.1"), self._new_public_socket)
+        cloudfront = CloudFront(self._open_public_port, state.unverified_account)
+        self.account = Account(self._open_public_port, self._targets.health, self._changed, cloudfront)
         self._fleet = Fleet(state, record, self.account.read_object)
 
     def invoke(self, arn: str, event: Any, wait: bool) -> Outcome | None:
@@ -63,6 +67,10 @@ class Cloud:
         with linux.in_network(self._machine_network):
             return socket.create_server(("127.0.0.1", 0), backlog=1024)
 
+    def _new_public_socket(self) -> socket.socket:
+        with linux.in_network(self._machine_network):
+            return socket.socket()
+
     def _changed(self) -> None:
         self._loop.call_soon_threadsafe(self._reconcile)
 
@@ -71,6 +79,7 @@ class Cloud:
         self._functions.reconcile(deployment.functions)
         self._targets.reconcile(deployment.instance_groups)
         self._balancers.reconcile(deployment)
+        self._edge.reconcile(deployment.distributions)
         self._schedules.reconcile(deployment.schedules.values())
         self._fleet.reconcile(deployment.instances)
 

@@ -121,6 +121,16 @@ class State:
         return self.root / "ca.pem"
 
     @property
+    def trust_bundle(self) -> Path:
+        """This machine's authorities and the cloud's, for clients of its CloudFront."""
+        return self.root / "trusted.pem"
+
+    @property
+    def unverified_account(self) -> Path:
+        """While this file exists, CloudFront refuses new distributions, as AWS does to some new accounts."""
+        return self.root / "unverified-account"
+
+    @property
     def ca_key(self) -> Path:
         return self.root / "ca.key"
 

@@ -17,6 +17,11 @@ async def forward(client: Peer, request: Request, target: Target, idle_seconds: 
     """Raises OSError (TimeoutError among them) or h11.ProtocolError when either side fails."""
     async with asyncio.timeout(CONNECT_SECONDS):
         upstream = Peer(h11.CLIENT, *await asyncio.open_connection(target.address, target.port, limit=READ_BYTES))
+    await relay(client, request, upstream, idle_seconds)
+
+
+async def relay(client: Peer, request: Request, upstream: Peer, idle_seconds: float) -> None:
+    """Like `forward`, over a connection that the caller has opened. It is closed afterwards."""
     headers = without(request.headers, HOP_BY_HOP)
     if request.wants_websocket:
         headers += [("Connection", "upgrade"), ("Upgrade", "websocket")]

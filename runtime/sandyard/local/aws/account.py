@@ -4,19 +4,21 @@ import socket
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 
 from moto.autoscaling.models import autoscaling_backends
 from moto.elbv2.models import elbv2_backends
 from moto.s3.exceptions import MissingBucket
 from moto.s3.models import s3_backends
 
+from sandyard.local.aws.cloudfront.service import CloudFront
 from sandyard.local.aws.mends import autoscaling, empty_uploads, expressions, load_balancing, records, scale  # noqa: F401
 from sandyard.local.aws.read import in_use, read_deployment
 from sandyard.local.aws.wire import ACCOUNT_ID
 from sandyard.local.deployment import Deployment, Target
 from sandyard.local.errors import CloudError
 
-DEPLOYING_SERVICES = {"autoscaling", "ec2", "elasticloadbalancing", "lambda", "scheduler"}
+DEPLOYING_SERVICES = {"autoscaling", "cloudfront", "ec2", "elasticloadbalancing", "lambda", "scheduler"}
 
 
 class Account:
@@ -25,7 +27,9 @@ class Account:
         open_port: Callable[[], socket.socket],
         health: Mapping[tuple[str, str], bool],
         on_change: Callable[[], None],
+        cloudfront: CloudFront,
     ) -> None:
+        self.cloudfront = cloudfront
         load_balancing.connect(open_port, health)
         self.deployment = Deployment()
         self._on_change = on_change
@@ -37,9 +41,12 @@ class Account:
         """moto is not thread-safe, so one call at a time: that is also what makes conditional writes atomic."""
         with self._own_locks.get(service, self._shared_lock):
             yield
-            if service in DEPLOYING_SERVICES and (deployment := read_deployment()) != self.deployment:
+            if service in DEPLOYING_SERVICES and (deployment := self._read()) != self.deployment:
                 self.deployment = deployment
                 self._on_change()
+
+    def _read(self) -> Deployment:
+        return replace(read_deployment(), distributions=self.cloudfront.distributions())
 
     def read_object(self, bucket: str, key: str) -> bytes:
         with self.using("s3"):

@@ -13,6 +13,7 @@ from werkzeug import Request, Response
 
 from sandyard.local.aws.access import Access
 from sandyard.local.aws.account import Account
+from sandyard.local.aws.cloudfront import protocol as cloudfront
 from sandyard.local.aws.firewall_endpoints import FirewallEndpoints
 from sandyard.local.aws.invoke import INVOKE_PATH, Invoker, invoke
 from sandyard.local.aws.quotas import answer_about_quota
@@ -73,6 +74,8 @@ class Api:
         try:
             if service in self.shim.services:
                 return self.shim.answer(region, service, request)
+            if service == "cloudfront":
+                return cloudfront.answer(self._account.cloudfront.operations, request)
             if quota := answer_about_quota(request, service):
                 return quota
             return Response.from_app(self._moto, request.environ | {"RAW_URI": request.environ["REQUEST_URI"]})

@@ -1,0 +1,1 @@
+"""CloudFront's API. moto has no VPC origins, and cannot publish a function."""
