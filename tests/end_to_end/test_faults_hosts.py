@@ -140,7 +140,7 @@ def test_fault_06_a_host_is_drained_during_claims_and_relayed_streams(two_hosts)
             two_hosts.ticking_until(lambda: leaving.workspaces() == {last.sandbox_id})
             assert (two_hosts.instances()[leaving.id], output(last, "echo kept")) == ("InService", "kept")
             last.kill()
-            two_hosts.ticking_until(lambda: two_hosts.instances()[leaving.id] != "InService")
+            two_hosts.ticking_until(lambda: leaving.id not in two_hosts.healthy())
         finally:
             done.set()
     for claimer in claimers:
@@ -148,7 +148,7 @@ def test_fault_06_a_host_is_drained_during_claims_and_relayed_streams(two_hosts)
     two_hosts.stack.tick()
     assert leaving.id in two_hosts.cloud.status().hosts, "it holds nothing, but still relays a stream"
     finish(streamer, streams)
-    eventually(lambda: leaving.id not in two_hosts.cloud.status().hosts)
+    two_hosts.ticking_until(lambda: leaving.id not in two_hosts.cloud.status().hosts)
 
 
 async def test_fault_08_a_host_is_lost_in_the_middle_of_a_trace(two_hosts):

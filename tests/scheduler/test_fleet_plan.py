@@ -50,6 +50,13 @@ def test_the_fleet_grows_with_load_up_to_its_limit():
     assert plan(platform(warm=500), host("a")).size == 3
 
 
+def test_a_drained_host_is_terminated_once_it_relays_nothing():
+    def terminated(relaying_at):
+        return plan(platform(), host("a"), host("b", cordoned_at=NOW - 60, relaying_at=relaying_at)).terminate
+
+    assert [terminated(at) for at in (NOW - 5, NOW - 16, None)] == [[], ["b"], ["b"]]
+
+
 def test_a_refusal_brings_one_host_however_often_the_tick_runs():
     config = platform(min_hosts=0)
     assert plan(config).size == 0

@@ -66,6 +66,7 @@ class Gateways:
         self.woken = []
         self.store = SimpleNamespace(
             workspaces=SimpleNamespace(get=self.records.get),
+            hosts=SimpleNamespace(note_relaying=lambda host_id, now: None),
             settings=SimpleNamespace(current=lambda: settings),
             ticks=SimpleNamespace(ask_to_resume=lambda _, workspace_id: self.woken.append(workspace_id)),
         )

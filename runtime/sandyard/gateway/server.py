@@ -15,6 +15,7 @@ from sandyard.gateway.directory import RECORD_SECONDS, Directory
 from sandyard.gateway.envd_routes import ROUTES
 from sandyard.gateway.errors import RefusalError, invalid, unsupported, workspace_not_found
 from sandyard.gateway.hold import Hold
+from sandyard.gateway.relays import Relays
 from sandyard.gateway.routing import ID_HEADER, Target, find_target
 from sandyard.gateway.tracing import Recorder
 from sandyard.gateway.visit import Visit
@@ -43,11 +44,18 @@ _Serve = Callable[[Workspace, Agent], Awaitable[web.StreamResponse]]
 
 class Gateway:
     def __init__(
-        self, machine: Machine, directory: Directory, feed: TraceFeed, peers: aiohttp.ClientSession, peer_port: int
+        self,
+        machine: Machine,
+        directory: Directory,
+        feed: TraceFeed,
+        relays: Relays,
+        peers: aiohttp.ClientSession,
+        peer_port: int,
     ) -> None:
         self._machine = machine
         self._directory = directory
         self._feed = feed
+        self._relays = relays
         self._peers = peers
         self._peer_port = peer_port
         self._in_flight: Counter[tuple[str, bool]] = Counter()
@@ -57,6 +65,8 @@ class Gateway:
             target = find_target(request)
             if target is None:
                 if request.path == GATEWAY_HEALTH_PATH:
+                    if self._relays.is_leaving:
+                        raise RefusalError("unavailable", "this host is leaving the fleet")
                     await self._directory.check_store()
                     return web.Response(text="ok\n")
                 raise invalid(f"name a workspace, as the host <port>-<id>.<domain> or in the {ID_HEADER} header")
@@ -149,7 +159,8 @@ class Gateway:
         headers.add(RELAYED_HEADER, "1")
         url = f"http://{workspace.address}:{self._peer_port}{access.origin_form(request)}"
         try:
-            return await forwarding.forward(request, self._peers, url, headers)
+            with self._relays.one_open():
+                return await forwarding.forward(request, self._peers, url, headers)
         except aiohttp.ClientError as error:
             is_unsent = isinstance(error, (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError))
             if is_unsent and await hold.has_changed():
@@ -181,9 +192,10 @@ async def serving(machine: Machine, store: Store, port: int = GATEWAY_PORT) -> A
     """Listens only on the host's own address, and expects every other host's gateway on the same port."""
     directory = Directory(store)
     feed = TraceFeed(machine, GATEWAY)
+    relays = Relays(store, machine.instance_id)
     async with forwarding.transparent_session(forwarding.peer_connector()) as peers:
         app = web.Application()
-        app.router.add_route("*", r"/{path:[\s\S]*}", Gateway(machine, directory, feed, peers, port).handle)
+        app.router.add_route("*", r"/{path:[\s\S]*}", Gateway(machine, directory, feed, relays, peers, port).handle)
         app.on_response_prepare.append(_allow_any_origin)
         runner = web.AppRunner(
             app,
@@ -198,9 +210,11 @@ async def serving(machine: Machine, store: Store, port: int = GATEWAY_PORT) -> A
         )
         await runner.setup()
         refresher = asyncio.create_task(directory.keep_fresh())
+        reporter = asyncio.create_task(relays.keep_reporting())
         try:
             await web.TCPSite(runner, machine.address, port, backlog=1024).start()
             yield
         finally:
             refresher.cancel()
+            reporter.cancel()
             await runner.cleanup()

@@ -103,7 +103,7 @@ class AutoScaling:
         return written.timestamp()
 
     def apply(self, fleet: FleetSettings, group: Group, terminate: list[str], size: int) -> None:
-        """Auto Scaling takes each host out of the load balancer, and lets its streams finish, before it ends it."""
+        """Auto Scaling takes each host out of the load balancer, lets its last requests finish, and ends it."""
         size = max(group.min_size, min(size, group.max_size))
         desired = group.desired
         for instance_id in terminate:

@@ -46,7 +46,7 @@ def plan_fleet(
 
     cordon = _replaced(outdated, current, pools, slots, needed, now) + _idle(current, needed, fleet.idle_seconds, now)
     staying = [host for host in serving if host not in cordon]
-    finished = [host for host in members if host not in alive or _holds_nothing(host)]
+    finished = [host for host in members if host not in alive or (_holds_nothing(host) and not host.is_relaying(now))]
     terminate = [host.id for host in finished if group.instances[host.id].can_be_terminated]
     remaining = len(members) - len(terminate)
 

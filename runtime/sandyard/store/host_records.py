@@ -55,6 +55,9 @@ class Hosts:
             self._table.put(key(_ROSTER, host_id) | to_item(host.vacancy))
         return host
 
+    def note_relaying(self, host_id: str, now: float) -> Host | None:
+        return self._change(host_id, {"relaying_at": now})
+
     def reserve(self, host: Host, room: Room, slots: int) -> bool:
         """Atomic, so that racing callers never overfill a host."""
         fits = Attr("used_mib").lte(host.capacity_mib - room.memory_mib) & Attr("used_slots").lt(slots)

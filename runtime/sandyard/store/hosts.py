@@ -66,6 +66,7 @@ class Host(HostReport):
     id: str
     first_seen_at: float
     heartbeat_at: float | None = None
+    relaying_at: float | None = None  # when its gateway last had a request open to another host
 
     pool_targets: dict[str, int] | None = None  # every version that it should hold, even with no pool
     pool_shards: dict[str, int] = {}
@@ -102,6 +103,9 @@ class Host(HostReport):
             and not any(self.warm.values())
             and not self.build
         )
+
+    def is_relaying(self, now: float) -> bool:
+        return self.relaying_at is not None and now - self.relaying_at <= SILENT_AFTER_SECONDS
 
     def has_filled(self, version: Version, slots: int) -> bool:
         """It holds the version, and its share of that pool is full, or the host is."""

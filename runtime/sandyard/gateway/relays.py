@@ -1,0 +1,51 @@
+"""Keeps a drained host running while it relays other hosts' streams, which would break if it were terminated."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from sandyard.store.connect import STORE_ERRORS, Store
+from sandyard.store.hosts import HEARTBEAT_SECONDS
+
+log = logging.getLogger(__name__)
+
+LONGEST_WAIT_SECONDS = 3600
+
+
+class Relays:
+    def __init__(self, store: Store, host_id: str) -> None:
+        self._store, self._host_id = store, host_id
+        self._open = 0
+        self._drained_at: float | None = None
+
+    @property
+    def is_leaving(self) -> bool:
+        """The host is drained, so the load balancer should send it nothing new."""
+        return self._drained_at is not None
+
+    @contextmanager
+    def one_open(self) -> Iterator[None]:
+        self._open += 1
+        try:
+            yield
+        finally:
+            self._open -= 1
+
+    async def keep_reporting(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            try:
+                await asyncio.to_thread(self.report, time.time())
+            except (*STORE_ERRORS, ValueError) as error:
+                log.warning("cannot report the open relays: %s", error)
+
+    def report(self, now: float) -> None:
+        """Tell the tick, through the host's record, that a relay is open."""
+        has_waited_enough = self._drained_at is not None and now - self._drained_at > LONGEST_WAIT_SECONDS
+        if not self._open or has_waited_enough:
+            return
+        host = self._store.hosts.note_relaying(self._host_id, now)
+        if host and host.is_drained and self._drained_at is None:
+            self._drained_at = now
