@@ -1,8 +1,9 @@
-# A small private platform. Hosts start on demand, and `pulumi destroy` deletes its data.
+# A small platform. Hosts start on demand, and `pulumi destroy` deletes its data.
 config:
   aws:region: us-east-1
   sandyard:ingress:
-    allow_from: [10.0.0.0/8]        # the networks that you connect to its VPC
+    visibility: cloudfront          # TLS from the internet, with no domain
+    allow_from: [192.0.2.0/24]      # your public range; `sandyard init --stack dev` asks for it
   sandyard:mirrors:                 # `sandyard init --stack dev` fills these in
     debian: https://mirror.example.com/debian
     ubuntu: https://mirror.example.com/ubuntu

@@ -16,6 +16,7 @@ from sandyard.spec.stack import NAMESPACE
 from sandyard.spec.stack_account import AccountConfig, IngressConfig, NetworkConfig
 from sandyard.spec.validation import validate
 from sandyard_aws.account import IMAGE_BUILDERS_OWN, MOST_OBJECT_TAGS
+from sandyard_aws.entrance_cloudfront import allowlist_code
 
 _PUBLIC_ACCESS_BLOCKS = ("blockPublicAcls", "blockPublicPolicy", "ignorePublicAcls", "restrictPublicBuckets")
 _OF_A_VPC = ("ec2/", "networkfirewall/", "route53/resolver")
@@ -68,6 +69,21 @@ def nothing_public(audit: Audit) -> Findings:
     for each in audit.resources:
         if _is_exposed(each, audit.ingress):
             yield each, "is open to more than the stack file says"
+    code = allowlist_code(audit.ingress.allow_from)
+    allowlists = [each.outputs["arn"] for each in audit.all("cloudfront/function") if each.inputs["code"] == code]
+    for each in audit.all("cloudfront/distribution"):
+        runs = [_viewer_request_function(behavior) for behavior in _behaviors(each)]
+        if audit.ingress.visibility != "cloudfront" or not all(arn in allowlists for arn in runs):
+            yield each, "is open to more than the stack file says"
+
+
+def _viewer_request_function(behavior: dict[str, Any]) -> str | None:
+    associations = behavior.get("functionAssociations", [])
+    return next((each["functionArn"] for each in associations if each["eventType"] == "viewer-request"), None)
+
+
+def _behaviors(distribution: Resource) -> list[dict[str, Any]]:
+    return [distribution.inputs["defaultCacheBehavior"], *distribution.inputs.get("orderedCacheBehaviors", [])]
 
 
 def _is_exposed(resource: Resource, ingress: IngressConfig) -> bool:
@@ -77,6 +93,8 @@ def _is_exposed(resource: Resource, ingress: IngressConfig) -> bool:
             return not inputs.get("internal") and ingress.visibility != "public"
         case "vpc/securityGroupIngressRule":
             source = inputs.get("cidrIpv4") or inputs.get("cidrIpv6")
+            if inputs.get("prefixListId"):
+                return ingress.visibility != "cloudfront"
             return bool(source) and source not in [str(each) for each in ingress.allow_from]
         case "ec2/launchTemplate":
             return any(card.get("associatePublicIpAddress") == "true" for card in inputs.get("networkInterfaces", []))
@@ -98,7 +116,7 @@ def nothing_vpc_wide(audit: Audit) -> Findings:
 
 
 def tls_only(audit: Audit) -> Findings:
-    """Plain HTTP passes only for a private entrance whose stack file names no certificate."""
+    """Plain HTTP passes only on an internal load balancer whose stack file names no certificate."""
     for bucket in audit.all("s3/bucket"):
         statements = [
             s for each in audit.guards("s3/bucketPolicy", bucket) for s in json.loads(each["policy"])["Statement"]
@@ -106,7 +124,10 @@ def tls_only(audit: Audit) -> Findings:
         plain = {"Bool": {"aws:SecureTransport": "false"}}
         if not any((s["Effect"], s["Action"], s.get("Condition")) == ("Deny", ["s3:*"], plain) for s in statements):
             yield bucket, "takes plain HTTP"
-    if not audit.ingress.has_tls:
+    for distribution in audit.all("cloudfront/distribution"):
+        if any(behavior["viewerProtocolPolicy"] != "https-only" for behavior in _behaviors(distribution)):
+            yield distribution, "takes plain HTTP"
+    if not audit.ingress.has_certificate:
         return
     for listener in audit.all("lb/listener"):
         if listener.inputs["protocol"] != "HTTPS" or "TLS13-1-2" not in listener.inputs.get("sslPolicy", ""):

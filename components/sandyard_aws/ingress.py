@@ -1,4 +1,4 @@
-"""The only entrance: one load balancer, whose security group is the inbound allowlist."""
+"""The only entrance: one load balancer, reached directly or through CloudFront, and the inbound allowlist."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,15 @@ import pulumi_aws as aws
 from sandyard.spec.host import GATEWAY_HEALTH_PATH, GATEWAY_PORT
 from sandyard.spec.stack_account import IngressConfig
 from sandyard_aws.component import Component
+from sandyard_aws.entrance_cloudfront import ROUTE_HEADER, SANDBOX, CloudFrontEntrance, admit_cloudfront
 from sandyard_aws.entrance_dns import find_zone, issue_certificate, point_at
 
 WORKSPACE_HEADER = "E2b-Sandbox-Id"
 # Below the gateway's keep-alive, or the load balancer would reuse connections that the gateway is closing.
 IDLE_SECONDS = 3600
-# The longest there is: a host that is leaving may still relay other hosts' streams.
-DRAIN_SECONDS = 3600
+# Auto Scaling may wait all of this, and bill for it, even for an idle host. The tick has already waited for the streams
+# that the host relayed.
+DRAIN_SECONDS = 120
 TLS_POLICY = "ELBSecurityPolicy-TLS13-1-2-Res-2021-06"
 
 
@@ -24,7 +26,7 @@ class IngressArgs:
     config: IngressConfig
     vpc_id: pulumi.Input[str]
     subnets: Mapping[str, pulumi.Input[str]]  # ids, by zone
-    after: Sequence[pulumi.Resource] = ()  # a public load balancer is refused until the VPC has its gateway
+    after: Sequence[pulumi.Resource] = ()  # the VPC's internet gateway, which a public entrance or CloudFront needs
 
 
 class Ingress(Component):
@@ -33,11 +35,13 @@ class Ingress(Component):
         config = args.config
         if config.contradiction:
             raise pulumi.RunError(f"Ingress {name!r}: {config.contradiction}")
-        self.port = 443 if config.has_tls else 80
+        self.port = 443 if config.has_certificate else 80
+        uses_cloudfront = config.visibility == "cloudfront"
         self.security_group = aws.ec2.SecurityGroup(
             f"{name}-entrance", vpc_id=args.vpc_id, description="Who may reach sandyard", opts=self.child()
         )
-        for source in config.allow_from:
+        groups = [self.security_group, *([admit_cloudfront(self, args.vpc_id)] if uses_cloudfront else [])]
+        for source in [] if uses_cloudfront else config.allow_from:
             aws.vpc.SecurityGroupIngressRule(
                 f"{name}-from-{source}",
                 security_group_id=self.security_group.id,
@@ -50,9 +54,9 @@ class Ingress(Component):
         self.load_balancer = aws.lb.LoadBalancer(
             name,
             load_balancer_type="application",
-            internal=config.visibility == "private",
+            internal=config.visibility != "public",
             subnets=list(args.subnets.values()),
-            security_groups=[self.security_group.id],
+            security_groups=[group.id for group in groups],
             idle_timeout=IDLE_SECONDS,
             enable_http2=False,  # it closes a connection, and its open streams, after 10,000 requests
             drop_invalid_header_fields=False,  # file metadata travels in headers whose names may hold _ and .
@@ -79,6 +83,11 @@ class Ingress(Component):
             self.certificate_arn = config.certificate or issue_certificate(self, config.domain, zone_id)
             point_at(self, config.domain, zone_id, self.load_balancer)
         self._listen(config)
+        self.cloudfront = (
+            CloudFrontEntrance(self, self.load_balancer, config.allow_from, [*args.after, self.listener])
+            if uses_cloudfront
+            else None
+        )
 
         self.dns_name = self.load_balancer.dns_name
         self.api_url = self._url("api", config)
@@ -121,31 +130,47 @@ class Ingress(Component):
             self.name,
             load_balancer_arn=self.load_balancer.arn,
             port=self.port,
-            protocol="HTTPS" if config.has_tls else "HTTP",
+            protocol="HTTPS" if config.has_certificate else "HTTP",
             certificate_arn=self.certificate_arn,
-            ssl_policy=TLS_POLICY if config.has_tls else None,
+            ssl_policy=TLS_POLICY if config.has_certificate else None,
             default_actions=[aws.lb.ListenerDefaultActionArgs(type="forward", target_group_arn=self.api_targets.arn)],
             # A load balancer has one listener a port.
             opts=self.child(delete_before_replace=True),
         )
+        if config.has_certificate:
+            # Ahead of the header's rule, so that no workspace ever answers under the API's name.
+            self._forward("api-by-name", 5, _has_host(f"api.{config.domain}"), self.api_targets)
         # Two rules, because the conditions of one must all hold.
-        header = aws.lb.ListenerRuleConditionHttpHeaderArgs(http_header_name=WORKSPACE_HEADER, values=["?*"])
-        self._send_to_hosts("by-header", 10, aws.lb.ListenerRuleConditionArgs(http_header=header))
+        header = (ROUTE_HEADER, SANDBOX) if config.visibility == "cloudfront" else (WORKSPACE_HEADER, "?*")
+        self._forward("by-header", 10, _has_header(*header), self.host_targets)
         if config.domain:
-            host = aws.lb.ListenerRuleConditionHostHeaderArgs(values=[f"*-*.{config.domain}"])
-            self._send_to_hosts("by-name", 20, aws.lb.ListenerRuleConditionArgs(host_header=host))
+            self._forward("by-name", 20, _has_host(f"*-*.{config.domain}"), self.host_targets)
 
-    def _send_to_hosts(self, how: str, priority: int, condition: aws.lb.ListenerRuleConditionArgs) -> None:
+    def _forward(
+        self, how: str, priority: int, condition: aws.lb.ListenerRuleConditionArgs, targets: aws.lb.TargetGroup
+    ) -> None:
         aws.lb.ListenerRule(
             f"{self.name}-{how}",
             listener_arn=self.listener.arn,
             priority=priority,
             conditions=[condition],
-            actions=[aws.lb.ListenerRuleActionArgs(type="forward", target_group_arn=self.host_targets.arn)],
+            actions=[aws.lb.ListenerRuleActionArgs(type="forward", target_group_arn=targets.arn)],
             opts=self.child(),
         )
 
     def _url(self, label: str, config: IngressConfig) -> pulumi.Output[str]:
-        if config.has_tls:
+        if self.cloudfront:
+            distribution = self.cloudfront.sandbox if label == SANDBOX else self.cloudfront.api
+            return pulumi.Output.concat("https://", distribution.domain_name)
+        if config.has_certificate:
             return pulumi.Output.from_input(f"https://{label}.{config.domain}")
         return pulumi.Output.concat("http://", self.dns_name)
+
+
+def _has_header(name: str, pattern: str) -> aws.lb.ListenerRuleConditionArgs:
+    header = aws.lb.ListenerRuleConditionHttpHeaderArgs(http_header_name=name, values=[pattern])
+    return aws.lb.ListenerRuleConditionArgs(http_header=header)
+
+
+def _has_host(pattern: str) -> aws.lb.ListenerRuleConditionArgs:
+    return aws.lb.ListenerRuleConditionArgs(host_header=aws.lb.ListenerRuleConditionHostHeaderArgs(values=[pattern]))

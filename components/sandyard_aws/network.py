@@ -12,6 +12,8 @@ from sandyard.spec.address_plan import ZONE_LETTERS, plan_zone
 from sandyard_aws.component import Component
 
 ANYWHERE = "0.0.0.0/0"
+# By id, since each account has its own names for a region's zones.
+ZONES_WITHOUT_VPC_ORIGINS = ("use1-az3", "usw1-az2", "apne1-az3", "apne2-az1", "cac1-az3")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,6 +22,7 @@ class NetworkArgs:
     zones: Sequence[str] | None = None  # None: the region's first two
     nat_per_zone: bool = False  # otherwise the first zone's serves all
     public_entrance: bool = False
+    cloudfront_entrance: bool = False  # keeps to the zones in which CloudFront can reach a load balancer
     inspected: bool = False  # hosts have no way out until `route_through` is called
 
 
@@ -35,7 +38,10 @@ class Site:
 class Network(Component):
     def __init__(self, name: str, args: NetworkArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Network", name, opts)
-        self.zones = list(args.zones or self._default_zones())
+        if args.cloudfront_entrance:
+            self.zones = self._zones_for_cloudfront(args.zones)
+        else:
+            self.zones = list(args.zones or sorted(self._zone_ids())[:2])
         self.plans = {zone: plan_zone(IPv4Network(args.cidr), zone) for zone in self.zones}
         self.vpc = aws.ec2.Vpc(
             name, cidr_block=args.cidr, enable_dns_hostnames=True, tags={"Name": name}, opts=self.child()
@@ -68,6 +74,11 @@ class Network(Component):
     def host_route_tables(self) -> list[aws.ec2.RouteTable]:
         return [self.route_tables["hosts", zone] for zone in self.zones]
 
+    @property
+    def entrance_route_tables(self) -> list[aws.ec2.RouteTable]:
+        """Where a peered network needs its routes back."""
+        return [self.route_tables["entrance", zone] for zone in self.zones]
+
     def route_through(self, endpoints: Mapping[str, pulumi.Input[str]]) -> None:
         """Send each zone's hosts out through that zone's firewall endpoint, and the replies back the same way."""
         for zone in self.zones:
@@ -81,11 +92,21 @@ class Network(Component):
             )
             self.way_out.append(back)
 
-    def _default_zones(self) -> list[str]:
-        # Not always a and b: some regions keep one of them from newer accounts.
+    def _zone_ids(self) -> dict[str, str]:
+        """The usable zones' ids, by name. Some regions keep zone a or b from newer accounts."""
         ordinary = aws.GetAvailabilityZonesFilterArgs(name="opt-in-status", values=["opt-in-not-required"])
-        names = aws.get_availability_zones(filters=[ordinary], opts=self.lookup()).names
-        return sorted(zone for zone in names if zone[-1] in ZONE_LETTERS)[:2]
+        found = aws.get_availability_zones(filters=[ordinary], opts=self.lookup())
+        return {zone: id_ for zone, id_ in zip(found.names, found.zone_ids, strict=True) if zone[-1] in ZONE_LETTERS}
+
+    def _zones_for_cloudfront(self, given: Sequence[str] | None) -> list[str]:
+        usable = sorted(zone for zone, id_ in self._zone_ids().items() if id_ not in ZONES_WITHOUT_VPC_ORIGINS)
+        zones = list(given or usable[:2])
+        if len(zones) < 2 or not set(zones) <= set(usable):
+            raise pulumi.RunError(
+                f"Network {self.name!r}: CloudFront can reach a load balancer only in {', '.join(usable)} here; "
+                "list two of those in network.zones, or choose another region or another ingress.visibility"
+            )
+        return zones
 
     def _nat_zone(self, zone: str) -> str:
         return zone if zone in self.nat_subnets else self.zones[0]

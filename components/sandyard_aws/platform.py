@@ -17,6 +17,7 @@ from sandyard_aws.ingress import Ingress, IngressArgs
 from sandyard_aws.instance_type import kvm_instance_type
 from sandyard_aws.monitoring import Monitoring, MonitoringArgs
 from sandyard_aws.network import Network, NetworkArgs, Site
+from sandyard_aws.next_steps import next_steps
 from sandyard_aws.platform_settings import platform_settings
 from sandyard_aws.scheduler import Scheduler, SchedulerArgs
 from sandyard_aws.snapshot_pipeline import SnapshotPipeline, SnapshotPipelineArgs, seed_addresses
@@ -79,6 +80,7 @@ class Platform(Component):
             zones=config.network.zones,
             nat_per_zone=config.network.nat == "per-zone",
             public_entrance=config.ingress.visibility == "public",
+            cloudfront_entrance=config.ingress.visibility == "cloudfront",
             inspected=self.policy.network_firewall,
         )
 
@@ -88,7 +90,7 @@ class Platform(Component):
             config=config,
             vpc_id=self.site.vpc_id,
             subnets=self.site.entrance_subnets,
-            after=[self.network.internet_gateway] if self.network and config.visibility == "public" else [],
+            after=[self.network.internet_gateway] if self.network and config.visibility != "private" else [],
         )
 
     def _storage_args(self) -> StorageArgs:
@@ -190,4 +192,8 @@ class Platform(Component):
             "amiPipeline": self.host_image.pipeline.arn,
             "dashboard": self.monitoring.dashboard.dashboard_name,
             "keptOnDestroy": data if self._retain else None,  # `pulumi destroy --diff` prints it
+            "vpcId": self.site.vpc_id,
+            "vpcCidr": self.network.vpc.cidr_block if self.network else None,
+            "entranceRouteTables": [table.id for table in self.network.entrance_route_tables] if self.network else None,
+            "whatNext": next_steps(self.stack.config.ingress, pulumi.get_stack()),  # Pulumi prints by name, so last
         }

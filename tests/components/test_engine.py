@@ -6,8 +6,10 @@ All share one embedded cloud, as stacks share an account. No host starts.
 import copy
 import json
 import re
+import ssl
 import subprocess
 
+import httpx
 import pytest
 import yaml
 
@@ -97,13 +99,29 @@ def bake(ec2, name, tags):
     return image
 
 
+def answer_of_api(stack):
+    trust = ssl.create_default_context(cafile=stack.cloud.state.ca_certificate)
+    return httpx.get(f"{stack.outputs()['apiUrl']}/sandboxes", verify=trust, trust_env=False, timeout=60)
+
+
 def test_dev_comes_up_and_leaves_nothing_not_even_amis(account):
     ec2 = account.client("ec2")
     config = select(account, "dev")
     bake(ec2, "another-stacks", {"sandyard:recipe": "sandyard-0000000"})
     before = inventory(account)
+    account.cloud.state.unverified_account.touch()
+    refused = account.pulumi("up", "--yes", "--skip-preview", check=False)
+    account.cloud.state.unverified_account.unlink()
+    assert refused.returncode
+    assert "AccessDenied: Your account must be verified" in refused.stdout, refused.stdout[-3000:]
+    assert "Open an Account and billing case" in refused.stdout
     resources = up_and_settled(account)
     assert violations(resources, config) == []
+    assert "not in this stack's ingress.allow_from" in answer_of_api(account).json()["message"]
+    with account.editing() as edited:
+        edited["sandyard:ingress"]["allow_from"] = ["127.0.0.0/8"]
+    assert "sandyard smoke --stack dev" in account.up().stdout
+    assert answer_of_api(account).headers["server"] == "awselb/2.0"  # the function is built for AWS's machines
 
     ami_tags = named(resources, "imagebuilder/imageRecipe").inputs["amiTags"]
     baked = {bake(ec2, name, ami_tags) for name in ("last-week", "this-week")}

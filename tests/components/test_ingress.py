@@ -1,7 +1,12 @@
+import pulumi
+
+from sandyard.gateway.hold import HOLD_SECONDS
 from sandyard.spec.host import GATEWAY_PORT
 from sandyard.spec.stack_account import IngressConfig
 from sandyard_aws.ingress import Ingress, IngressArgs
-from tests.support.pulumi_mocks import run_program
+from sandyard_aws.platform import Platform, PlatformArgs
+from sandyard_aws.stack_config import read_stack
+from tests.support.pulumi_mocks import run_program, stack_values
 
 
 def sources(deployment, group):
@@ -28,11 +33,12 @@ def test_allow_from_is_the_only_way_to_the_api_commands_and_ports(prod):
 def test_the_header_and_the_name_each_lead_to_the_hosts_and_all_else_to_the_api(prod):
     rules = sorted(prod.all("ListenerRule"), key=lambda rule: rule["priority"])
     assert [rule["conditions"] for rule in rules] == [
+        [{"hostHeader": {"values": ["api.agents.example.com"]}}],
         [{"httpHeader": {"httpHeaderName": "E2b-Sandbox-Id", "values": ["?*"]}}],
         [{"hostHeader": {"values": ["*-*.agents.example.com"]}}],
     ]
     hosts, api = prod.one("TargetGroup", "sandyard-hosts"), prod.one("TargetGroup", "sandyard-api")
-    assert [rule["actions"][0]["targetGroupArn"] for rule in rules] == [hosts.arn] * 2
+    assert [rule["actions"][0]["targetGroupArn"] for rule in rules] == [api.arn, hosts.arn, hosts.arn]
     assert prod.one("Group")["targetGroupArns"] == [hosts.arn]
     assert prod.one("Listener")["defaultActions"][0]["targetGroupArn"] == api.arn
     assert api["lambdaMultiValueHeadersEnabled"] is True
@@ -52,7 +58,10 @@ def test_the_load_balancer_keeps_streams_and_headers_whole(prod):
         True,
     )
     assert prod.one("Function", "sandyard-api")["timeout"] < balancer["idleTimeout"] == 3600
-    assert prod.one("TargetGroup", "sandyard-hosts")["deregistrationDelay"] == 3600
+
+
+def test_a_leaving_host_outlasts_a_held_request_and_not_the_providers_ten_minutes_for_destroy(prod):
+    assert HOLD_SECONDS < prod.one("TargetGroup", "sandyard-hosts")["deregistrationDelay"] <= 120
 
 
 def test_visibility_and_tls(prod, public):
@@ -73,3 +82,17 @@ def test_alone_and_without_a_domain_it_serves_plain_http_by_header():
     assert sources(made, "own-entrance") == {("10.0.0.0/8", 80, 80), ("192.0.2.7/32", 80, 80)}
     assert made.one("Listener")["protocol"] == "HTTP"
     assert made.one("ListenerRule").name == "own-by-header"
+
+
+def test_the_outputs_have_what_peering_needs():
+    seen = {}
+
+    def program():
+        outputs = Platform("sandyard", PlatformArgs(stack=read_stack())).outputs
+        pulumi.Output.from_input(outputs).apply(seen.update)
+
+    made = run_program(program, stack_values("prod"), stack="prod")
+    tables = [each.id for each in made.all("RouteTable") if "-entrance-" in each.name]
+    assert (seen["vpcId"], seen["vpcCidr"]) == (made.one("Vpc").id, "10.40.0.0/16")
+    assert sorted(seen["entranceRouteTables"]) == sorted(tables)
+    assert len(tables) == 2

@@ -99,6 +99,8 @@ class Deployment(pulumi.runtime.Mocks):
             record = {"resourceRecordName": "_proof.agents.example.com.", "resourceRecordValue": "_acm.example."}
             outputs["domainValidationOptions"] = [record]
         outputs |= {"Record": {"fqdn": args.inputs.get("name")}, "LoadBalancer": {"zoneId": "ZBALANCER"}}.get(kind, {})
+        if kind == "Distribution":
+            outputs["domainName"] = f"{args.name}.cloudfront.test"
         if kind == "Firewall":
             # Real endpoints come in no particular order.
             zones = [
@@ -146,7 +148,13 @@ class Deployment(pulumi.runtime.Mocks):
                 "architecture": "arm64" if "aaaa" in image else "x86_64",
             }
         return {
-            "getAvailabilityZones": {"names": [self.region + letter for letter in "dca"]},
+            "getAvailabilityZones": {
+                "names": [self.region + letter for letter in "dca"],
+                "zoneIds": ["az4", "apne1-az3", "az1"]
+                if self.region == "ap-northeast-1"
+                else ["use1-az3", "az2", "az1"],
+            },
+            "getManagedPrefixList": {"id": "pl-cloudfront"},
             "getRegion": {"region": self.region},
             "getPartition": {"partition": self.partition, "dnsSuffix": "amazonaws.com"},
             "getCallerIdentity": {"accountId": ACCOUNT},

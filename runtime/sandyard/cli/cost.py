@@ -13,7 +13,10 @@ from sandyard.cli.tables import print_table
 if TYPE_CHECKING:
     from sandyard.cli.cost_estimate import Estimate
 
-NOT_COUNTED = "traffic, load balancer capacity units, API calls, logs, stored snapshots and traces, and tax"
+NOT_COUNTED = (
+    "traffic, CloudFront's requests, load balancer capacity units, API calls, logs, stored snapshots and traces, "
+    "and tax"
+)
 
 
 def cost(

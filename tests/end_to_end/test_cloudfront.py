@@ -1,0 +1,55 @@
+"""The shared stack with CloudFront put in front of it by `pulumi up`, and taken away again."""
+
+import ssl
+
+import httpx
+import pytest
+
+from tests.support.demo_api import echoing_api
+
+# A process of its own, since the SDK reads which authorities to trust only once.
+SDK_PROGRAM = """
+import os, ssl, httpx
+from e2b import Sandbox
+
+with Sandbox.create() as box:
+    content = os.urandom(3_000_000)
+    box.files.write("/tmp/large", content)
+    assert box.files.read("/tmp/large", format="bytes") == content
+    server = box.commands.run("python3 -u -m http.server 8000 -d /tmp", background=True, timeout=0)
+    next(iter(server))
+    headers = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "8000"}
+    headers |= {"e2b-traffic-access-token": box.traffic_access_token}
+    with httpx.Client(verify=ssl.create_default_context(), trust_env=False, headers=headers, timeout=60) as client:
+        assert client.get(os.environ["E2B_SANDBOX_URL"] + "/large").content == content
+        print(client.get(os.environ["E2B_API_URL"] + "/large", headers={"Sandyard-Entrance": "sandbox"}).status_code)
+"""
+
+
+@pytest.fixture
+def behind_cloudfront(platform):
+    before = platform.stack_file.read_text()
+    try:
+        with platform.editing() as config:
+            config["sandyard:ingress"] = {"visibility": "cloudfront", "allow_from": ["127.0.0.1"]}
+        platform.up()
+        yield platform
+    finally:
+        platform.stack_file.write_text(before)
+        platform.up()
+    assert platform.outputs() == platform.stack_outputs
+
+
+@pytest.mark.usefixtures("no_route_out")
+def test_smoke_and_the_sdk_work_through_cloudfront_and_only_from_allowed_addresses(behind_cloudfront):
+    stack, outputs = behind_cloudfront, behind_cloudfront.outputs()
+    stack.sandyard("secret", "set", "sandyard/demo-api", input="a-key-for-the-demo")
+    with echoing_api(stack.cloud):
+        stack.sandyard("smoke", "--url", "https://api.demo.test/whoami")
+    port_at_the_apis_address = stack.run("bash", "-c", 'eval "$(sandyard env)" && python -c "$0"', SDK_PROGRAM).stdout
+    assert port_at_the_apis_address.strip() == "501"  # the API's answer to a path that it does not know
+
+    trust = ssl.create_default_context(cafile=stack.cloud.state.ca_certificate)
+    stranger = httpx.HTTPTransport(verify=trust, local_address="127.0.0.2")
+    with httpx.Client(transport=stranger, trust_env=False) as client:
+        assert [client.get(outputs[name]).status_code for name in ("apiUrl", "sandboxUrl")] == [403, 403]
