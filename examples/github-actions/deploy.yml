@@ -1,4 +1,4 @@
-# For a project made by `sandyard init DIR`: copy this to .github/workflows/. docs/operations.md says what to set up.
+# For a project made by `sandyard init`: copy this to .github/workflows/. docs/operations.md says what to set up.
 name: sandyard
 
 on:
@@ -10,7 +10,7 @@ on:
 permissions: {}
 
 env:
-  PULUMI_STACK: prod
+  PULUMI_STACK: dev # or another that `sandyard init --stack NAME` has set up
   PULUMI_BACKEND_URL: ${{ vars.PULUMI_BACKEND_URL }}
 
 jobs:

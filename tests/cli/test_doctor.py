@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import moto.acm.models
 import pytest
+from botocore.exceptions import NoCredentialsError
 from botocore.stub import Stubber
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -177,3 +178,25 @@ def test_a_zone_must_hold_the_domain_and_be_public_to_issue_a_certificate(troubl
     reply = zones | {"Marker": "", "MaxItems": "100"}
     found = troubles({"route53.list_hosted_zones": reply}, zone="Z0123456789")
     assert [trouble in each for each in found] == ([True] if trouble else [])
+
+
+@pytest.mark.parametrize(
+    ("config", "found"),
+    [
+        ({"account": {"permissions_boundary": "arn:aws:iam::111122223333:policy/Boundary"}}, "permissions_boundary"),
+        ({"alarms": {"topic": "arn:aws:sns:us-east-1:123456789012:oncall"}}, "alarms.topic"),
+        ({"mirrors": CONFIG["sandyard:mirrors"] | {"npm": "https://mirror.example.com/npm"}}, "mirrors.npm"),
+        ({"ingress": {"allow_from": "203.0.113.7", "visibility": "cloudfront"}}, "203.0.113.7/32"),
+        ({"ingress": {"allow_from": "198.51.100.0/24", "tls": "off"}}, "198.51.100.0/24"),
+    ],
+)
+def test_a_placeholder_fails_on_aws_even_before_signing_in(config, found):
+    def signed_out(service, config):
+        raise NoCredentialsError
+
+    sections = {"ingress": {"allow_from": "10.0.0.0/8", "tls": "off"}} | config
+    stack = load_stack(CONFIG | {f"sandyard:{name}": value for name, value in sections.items()}, REPOSITORY, ())
+    _, finding = Examination("dev", stack, SimpleNamespace(client=signed_out)).findings()
+    assert (finding.check, finding.result) == ("stack file", "failed")
+    assert found in finding.found
+    assert "is a placeholder" in finding.found

@@ -136,7 +136,7 @@ def test_hosts_and_builds_must_reach_their_packages(this_machine):
 def test_a_file_without_mirrors_serves_only_where_its_builds_are_granted_this_machines(this_machine, their_root):
     values = existing_values()
     del values["sandyard:mirrors"]
-    message = refusal(values, root=their_root)
+    message = refusal(values, root=their_root, embedded=True)
     assert f"sandyard:images.mono.build_access: the build could not reach {MIRRORS['debian']}" in message
     assert "this machine's Debian mirror, so name yours with `sandyard init --debian URL`, or add mirrors" in message
     this_machine["debian"] = "https://artifacts.corp.example.com/debian"

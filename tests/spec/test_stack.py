@@ -186,3 +186,7 @@ def test_a_mistake_is_named_once_with_its_key_its_value_and_what_is_allowed(sect
 )
 def test_an_image_is_stale_after_three_missed_rebuilds(keys, days):
     assert ImageConfig(path=BASE, **keys).stale_seconds == (days and days * 86400)
+
+
+def test_a_tags_accents_may_be_decomposed_as_macos_pastes_them():
+    assert load(account={"tags": {"E\u0301quipe": "Zoe\u0308"}}).config.account.tags == {"\xc9quipe": "Zo\xeb"}

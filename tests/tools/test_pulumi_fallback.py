@@ -1,3 +1,5 @@
+import hashlib
+import re
 import shutil
 import subprocess
 import zipfile
@@ -124,3 +126,34 @@ def test_the_installer_names_a_missing_prerequisite(tmp_path, missing):
     )
     assert result.returncode == 1
     assert f"needs '{missing}'" in result.stderr
+
+
+def test_the_fallback_gives_way_once_the_official_pulumi_is_installed(tmp_path):
+    shutil.copytree(REPOSITORY / "tools/pulumi", tmp_path / "tools/pulumi")
+    programs, official = tmp_path / ".venv/bin", tmp_path / ".pulumi/bin"
+
+    def script(file, text):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(f"#!/bin/sh\n{text}\n")
+        file.chmod(0o755)
+
+    def installed():
+        variables = {"PATH": str(programs), "HOME": str(tmp_path)}
+        subprocess.run([tmp_path / "tools/pulumi/install"], env=variables, check=True)
+        return subprocess.check_output([programs / "pulumi"], env=variables, text=True).strip()
+
+    script(programs / "python", "echo 7.0.0")
+    script(programs / "setpriv", "")
+    # There is no curl, so nothing is downloaded.
+    for name in "bash cat chmod cut dirname flock ls mkdir mv realpath rm sed sha256sum timeout uname".split():  # noqa: SIM905
+        (programs / name).symlink_to(shutil.which(name))
+    cache = tmp_path / ".cache/sandyard/pulumi"
+    for part, name in {"engine": "pulumi", "bridge": "pulumi-resource-terraform-provider"}.items():
+        sources = b"".join(file.read_bytes() for file in sorted((tmp_path / "tools/pulumi" / part).glob("go.*")))
+        script(cache / f"{part}-{hashlib.sha256(sources).hexdigest()[:12]}" / name, "echo fallback")
+    version = re.search("PROVIDER_VERSION=(.*)", (tmp_path / "tools/pulumi/install").read_text())[1]
+    script(cache / f"terraform-provider-aws-{version}", "")
+    assert installed() == "fallback"
+    script(official / "pulumi", "echo official")
+    script(official / "pulumi-language-python-exec", "")
+    assert installed() == "official"

@@ -3,9 +3,7 @@
 import os
 import signal
 import sys
-import termios
 import threading
-import tty
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -20,7 +18,8 @@ _INPUT_BYTES = 128 * 1024
 
 
 def has_terminal() -> bool:
-    return os.isatty(0) and os.isatty(1)
+    """Windows has no raw terminal to hand over, so there a command gets plain input and output."""
+    return sys.platform != "win32" and os.isatty(0) and os.isatty(1)
 
 
 def run_attached(box: Sandbox, argv: Sequence[str], **options: Any) -> int:
@@ -88,6 +87,9 @@ def _on_signal(number: int, react: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def _raw_terminal() -> Iterator[None]:
+    import termios
+    import tty
+
     before = termios.tcgetattr(0)
     tty.setraw(0, termios.TCSANOW)
     try:

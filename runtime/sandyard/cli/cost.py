@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sandyard.cli import prices
-from sandyard.cli.stack import LOCAL_STACK, JsonOption, StackOption
+from sandyard.cli.stack import JsonOption, StackOption, chosen_stack
 from sandyard.cli.tables import print_table
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def cost(
     from sandyard.cli.cost_estimate import Estimate
     from sandyard.cli.project import read_stack_file
 
-    written = read_stack_file(stack or LOCAL_STACK)
+    written = read_stack_file(chosen_stack(stack))
     estimate = Estimate(written, host_price)
     if as_json:
         print(json.dumps(_describe(estimate), indent=2))

@@ -6,18 +6,22 @@ from dataclasses import asdict
 
 import typer
 
-from sandyard.cli.stack import LOCAL_STACK, JsonOption, StackOption, local_environment
+from sandyard.cli.stack import LOCAL_STACK, JsonOption, StackOption, chosen_stack, local_environment
 from sandyard.cli.tables import printable
 
 
 def doctor(stack: StackOption = None, as_json: JsonOption = False) -> None:
     """Check that the AWS account is ready for a stack, deployed or not. It changes nothing, and exits 1 if not."""
+    raise typer.Exit(not examine(chosen_stack(stack), as_json))
+
+
+def examine(name: str, as_json: bool = False) -> bool:
+    """Prints the findings, and tells whether none is a failure."""
     import boto3
 
     from sandyard.cli.doctor_checks import Examination
     from sandyard.cli.project import read_stack_file
 
-    name = stack or LOCAL_STACK
     written = read_stack_file(name)
     if name == LOCAL_STACK:
         os.environ.update(local_environment())
@@ -29,4 +33,4 @@ def doctor(stack: StackOption = None, as_json: JsonOption = False) -> None:
             print(printable(f"{finding.result:<7} {finding.check}: {finding.found}"))
             if finding.fix:
                 print(printable(f"{'':<7} fix: {finding.fix}"))
-    raise typer.Exit(any(finding.result == "failed" for finding in findings))
+    return all(finding.result != "failed" for finding in findings)

@@ -13,6 +13,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from sandyard.cli.project import granted_secrets
 from sandyard.spec.address_plan import ZONE_LETTERS
+from sandyard.spec.mirror_defaults import suits
 from sandyard.spec.stack_checks import AWS_ONLY_CHECKS, CHECKS
 from sandyard.spec.stack_loading import Stack
 from sandyard.store.connect import client_config
@@ -50,10 +51,10 @@ class Examination:
     def findings(self) -> Iterator[Finding]:
         credentials = Finding("credentials", *self._credentials())
         yield credentials
+        yield from (Finding("stack file", *verdict) for verdict in self._stack_file())
         if credentials.result == "failed":
             return
         checks: dict[str, Callable[[], Iterator[Verdict]]] = {
-            "stack file": self._stack_file,
             "instance type": self._instance_type,
             "vCPU quota": self._vcpu_quota,
             "Lambda quota": self._lambda_quota,
@@ -75,7 +76,10 @@ class Examination:
     @cached_property
     def _endpoint(self) -> str | None:
         """Where calls go, if that is not AWS."""
-        url: str = self._client("sts").meta.endpoint_url
+        try:
+            url: str = self._client("sts").meta.endpoint_url
+        except (BotoCoreError, ClientError):  # the check of credentials reports it
+            return None
         return url if re.match(r"http://(127\.|localhost)", url) else None
 
     def _credentials(self) -> Verdict:
@@ -94,6 +98,10 @@ class Examination:
             yield "failed", str(mistake), "edit that key; `pulumi preview` checks the rest"
         if not mistakes:
             yield _ok("its sections agree")
+        ubuntu, instance_type = self._stack.mirrors.ubuntu, self._config.fleet.instance_type
+        if ubuntu and not suits(ubuntu, instance_type):
+            fix = "Ubuntu keeps arm64 under ubuntu-ports and x86-64 under ubuntu: run `sandyard init --ubuntu URL`"
+            yield "warning", f"{ubuntu} may have no packages for a {instance_type}", fix
 
     @cached_property
     def _host(self) -> dict[str, Any] | None:

@@ -4,14 +4,19 @@ import os
 import shlex
 import sys
 import time
+from typing import Annotated
+
+import typer
 
 from sandyard.cli.keys import TeamOption, choose_team
-from sandyard.cli.stack import LOCAL_STACK, Stack, StackOption, local_environment, open_stack, read_outputs
+from sandyard.cli.stack import LOCAL_STACK, Stack, local_environment, open_stack, read_outputs
+
+_StackOption = Annotated[str, typer.Option("--stack", "-s", envvar="PULUMI_STACK", help="The Pulumi stack.")]
 
 
-def env(stack: StackOption = None, team: TeamOption = None) -> None:
+def env(stack: _StackOption = LOCAL_STACK, team: TeamOption = None) -> None:
     """Print shell settings for Pulumi and the E2B SDK: eval "$(sandyard env)"."""
-    variables = _for_local_stack(team) if stack in (None, LOCAL_STACK) else sdk_addresses(open_stack(stack))
+    variables = _for_local_stack(team) if stack == LOCAL_STACK else sdk_addresses(open_stack(stack))
     for name, value in variables.items():
         print(f"export {name}={shlex.quote(value)}" if value else f"unset {name}")
 

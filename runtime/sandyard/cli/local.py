@@ -1,10 +1,13 @@
 """`sandyard local`: the embedded cloud."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sandyard.local.cloud import LocalCloud, Status
+from sandyard.cli.stack import local_cloud
+
+if TYPE_CHECKING:
+    from sandyard.local.cloud import Status
 
 app = typer.Typer(
     help="The embedded cloud that the local stack runs on. SANDYARD_LOCAL_DIR names its state directory.",
@@ -12,7 +15,7 @@ app = typer.Typer(
 )
 
 
-def describe(cloud: Status) -> str:
+def describe(cloud: "Status") -> str:
     if cloud.died:
         return (
             f"The local cloud has died. Its logs are in {cloud.state_dir / 'logs'}.\n"
@@ -36,19 +39,19 @@ def up(
     hosts: Annotated[bool, typer.Option(help="Start a host for each Auto Scaling instance.")] = True,
 ) -> None:
     """Start an empty cloud, unless one is running."""
-    print(describe(LocalCloud().up(hosts=hosts)))
+    print(describe(local_cloud().up(hosts=hosts)))
 
 
 @app.command()
 def down() -> None:
     """Stop the cloud and remove all that it holds, workspaces and Pulumi state included."""
-    LocalCloud().down()
+    local_cloud().down()
     print("The local cloud is gone.")
 
 
 @app.command()
 def status() -> None:
     """Say whether the cloud is running. The exit code is 1 if it is not."""
-    cloud = LocalCloud().status()
+    cloud = local_cloud().status()
     print(describe(cloud))
     raise typer.Exit(0 if cloud.running else 1)

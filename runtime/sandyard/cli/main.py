@@ -1,6 +1,8 @@
 """The `sandyard` command."""
 
 import sys
+from importlib.metadata import version
+from typing import Annotated
 
 import typer
 
@@ -54,6 +56,21 @@ app.add_typer(keys.app, name="key")
 app.add_typer(secret.app, name="secret")
 app.add_typer(egress.app, name="egress")
 app.add_typer(local.app, name="local")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"sandyard {version('sandyard')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

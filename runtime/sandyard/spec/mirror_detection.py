@@ -17,7 +17,13 @@ _SUITES = {
     "ubuntu": ("focal", "jammy", "noble", "plucky", "questing", "resolute"),
 }
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----[A-Za-z0-9+/=\s]+-----END CERTIFICATE-----")
-_ASK_PIP = "from pip._internal.models.index import PyPI as p; print(p.simple_url, 'https://' + p.file_storage_domain)"
+# An environment that uv made has no pip, but its Python may carry a wheel of it.
+_ASK_PIP = """
+import pathlib, sys, sysconfig
+sys.path += map(str, pathlib.Path(sysconfig.get_path("stdlib"), "ensurepip/_bundled").glob("pip-*.whl"))
+from pip._internal.models.index import PyPI
+print(PyPI.simple_url, "https://" + PyPI.file_storage_domain)
+"""
 
 
 def detect_mirrors(root: Path = Path("/")) -> Mirrors:
@@ -77,6 +83,9 @@ def configured_pip_index(root: Path = Path("/")) -> str | None:
     """None where pip would use its default."""
     user = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
     files = [root / "etc/xdg/pip/pip.conf", root / "etc/pip.conf", Path.home() / ".pip/pip.conf", user / "pip/pip.conf"]
+    if sys.platform == "darwin":
+        files += [top / "Library/Application Support/pip/pip.conf" for top in (root, Path.home())]
+    files += [Path(os.environ[name], "pip/pip.ini") for name in ("PROGRAMDATA", "APPDATA") if name in os.environ]
     files += [Path(sys.prefix, "pip.conf"), Path(os.environ.get("PIP_CONFIG_FILE") or os.devnull)]
     settings = configparser.RawConfigParser(strict=False)
     for file in files:
@@ -87,7 +96,7 @@ def configured_pip_index(root: Path = Path("/")) -> str | None:
 
 
 def _pip_mirror(root: Path) -> dict[str, str | None]:
-    configured = configured_pip_index(root)
+    configured = configured_pip_index(root) or os.environ.get("UV_DEFAULT_INDEX")
     default = _output(sys.executable, "-c", _ASK_PIP).split()
     if default and (configured or default[0]).rstrip("/") == default[0].rstrip("/"):
         return {"pip": default[0], "pip_files": default[1]}
@@ -107,10 +116,10 @@ def _read(file: Path) -> str:
 
 
 def _output(program: str, *arguments: str) -> str:
-    if not shutil.which(program):
+    if not (path := shutil.which(program)):  # on Windows, npm is npm.cmd
         return ""
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=60, check=True)
+        done = subprocess.run([path, *arguments], capture_output=True, text=True, timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
         return ""
     return done.stdout.strip()

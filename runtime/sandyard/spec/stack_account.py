@@ -1,6 +1,7 @@
 """The sections of a stack file that fit the platform into an account: its rules, its network and its entrance."""
 
 import re
+import unicodedata
 from ipaddress import IPv4Network
 from typing import Annotated, Literal
 
@@ -34,7 +35,7 @@ def _one_to_quota(ranges: list[IPv4Network]) -> list[IPv4Network]:
 
 
 def _tag_key(written: str) -> str:
-    key = written.strip()
+    key = unicodedata.normalize("NFC", written.strip())
     if not re.fullmatch(f"{_TAG_TEXT}{{1,128}}", key):
         raise ValueError("expected a tag's key: up to 128 letters, digits, spaces and _.:/=+-@")
     if key.lower().startswith(("aws:", "sandyard:")):
@@ -45,7 +46,7 @@ def _tag_key(written: str) -> str:
 def _tag_value(written: object) -> str:
     if isinstance(written, float):
         raise ValueError("expected it in quotes, since YAML reads 1.10 as the number 1.1")
-    value = str(written).lower() if isinstance(written, bool) else str(written).strip()
+    value = str(written).lower() if isinstance(written, bool) else unicodedata.normalize("NFC", str(written).strip())
     if not re.fullmatch(f"{_TAG_TEXT}{{0,256}}", value):
         raise ValueError("expected a tag's value: up to 256 letters, digits, spaces and _.:/=+-@")
     return value

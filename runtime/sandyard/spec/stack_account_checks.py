@@ -10,7 +10,10 @@ from sandyard.spec.stack_loading import Stack, check, key
 
 _LONGEST_ISSUED_DOMAIN = 64 - len("*.")
 _PRIVATE_RANGES = tuple(map(IPv4Network, ("10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10")))
-PLACEHOLDER_RANGE = IPv4Network("192.0.2.0/24")  # reserved for documentation; the shipped dev stack lists it
+
+
+def is_private_range(addresses: IPv4Network) -> bool:
+    return any(map(addresses.subnet_of, _PRIVATE_RANGES))
 
 
 @check("region", "account")
@@ -69,7 +72,7 @@ def _cloudfront_can_serve(stack: Stack) -> Iterator[Mistake]:
         message = f'got "cloudfront", which has no VPC origins in {stack.region}; expected private or public'
         yield Mistake(key("ingress", "visibility"), message)
     for position, source in enumerate(ingress.allow_from):
-        if any(map(source.subnet_of, _PRIVATE_RANGES)):
+        if is_private_range(source):
             message = f"{source} is private, and CloudFront sees a client's public address; list that instead"
             yield Mistake(key("ingress", "allow_from", position), message)
 
@@ -79,9 +82,6 @@ def entrance_is_fit_for_aws(stack: Stack) -> Iterator[Mistake]:
     ingress = stack.config.ingress
     if ingress.unintended_plain_http:
         yield Mistake(key("ingress"), ingress.unintended_plain_http)
-    if ingress.visibility == "cloudfront" and PLACEHOLDER_RANGE in ingress.allow_from:
-        message = f"{PLACEHOLDER_RANGE} is a placeholder; run `sandyard init`, or write your public range here"
-        yield Mistake(key("ingress", "allow_from", ingress.allow_from.index(PLACEHOLDER_RANGE)), message)
 
 
 @check("network", "ingress")

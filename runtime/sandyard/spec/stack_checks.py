@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterator
 
 from sandyard.spec.errors import ConfigError, Mistake, choices, shown
-from sandyard.spec.mirrors import MIRRORS_GROUP, is_placeholder, rule_for
+from sandyard.spec.mirrors import MIRRORS_GROUP, rule_for
+from sandyard.spec.placeholders import nothing_is_a_placeholder
 from sandyard.spec.source_folder import folder_entries
 from sandyard.spec.stack_account_checks import ACCOUNT_CHECKS, entrance_is_fit_for_aws
 from sandyard.spec.stack_loading import Stack, check, key
@@ -99,9 +100,6 @@ def _nothing_is_for_the_embedded_cloud(stack: Stack) -> Iterator[Mistake]:
         yield Mistake(key("fleet", "driver"), f'got "container", which {only_local} firecracker')
     if stack.config.bundles.target == "this-machine":
         yield Mistake(key("bundles", "target"), f'got "this-machine", which {only_local} aws')
-    for name, url in stack.mirrors:
-        if url and is_placeholder(url):
-            yield Mistake(key("mirrors", name), f"got {shown(url)}, which is a placeholder; run `sandyard init`")
 
 
 CHECKS = (
@@ -113,4 +111,4 @@ CHECKS = (
     _packages_can_be_reached,
     _pools_fit_the_fleet,
 )
-AWS_ONLY_CHECKS = (_nothing_is_for_the_embedded_cloud, entrance_is_fit_for_aws)
+AWS_ONLY_CHECKS = (_nothing_is_for_the_embedded_cloud, entrance_is_fit_for_aws, nothing_is_a_placeholder)

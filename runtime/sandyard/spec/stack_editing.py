@@ -1,4 +1,4 @@
-"""Writes mirrors into a stack file's text, leaving every other line and every comment as it is."""
+"""Writes one config key into a stack file's text, leaving every other line and every comment as it is."""
 
 import re
 from collections.abc import Mapping
@@ -8,31 +8,34 @@ import yaml
 from sandyard.spec.stack import NAMESPACE
 from sandyard.spec.yaml_file import PARSER
 
-MIRRORS_KEY = f"{NAMESPACE}:mirrors"
-# Pulumi puts the project's name before a key that has none.
-MIRRORS_SPELLINGS = (MIRRORS_KEY, "mirrors")
+Setting = str | Mapping[str, str | list[str]]
+_AS_TEXT = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
-def mirrors_block(mirrors: Mapping[str, str], indent: str = "  ") -> list[str]:
-    return [f"{indent}{MIRRORS_KEY}:", *(f"{indent}  {name}: {url}" for name, url in mirrors.items())]
+def setting_lines(key: str, value: Setting, indent: str = "  ") -> list[str]:
+    if isinstance(value, str):
+        return [f"{indent}{key}: {value}"]
+    texts = {name: each if isinstance(each, str) else f"[{', '.join(map(str, each))}]" for name, each in value.items()}
+    return [f"{indent}{key}:", *(f"{indent}  {name}: {text}" for name, text in texts.items())]
 
 
-def with_mirrors(text: str, mirrors: Mapping[str, str]) -> str | None:
+def with_setting(text: str, key: str, value: Setting) -> str | None:
     """None where the file is laid out in a way that this cannot safely change. `text` has Unix line ends."""
+    spellings = {key, key.removeprefix(f"{NAMESPACE}:")}  # Pulumi puts the project's name before a key that has none
     root = yaml.compose(text, Loader=PARSER)
     entries = root.value if isinstance(root, yaml.MappingNode) else []
-    config = next((value for key, value in entries if key.value == "config"), None)
+    config = next((node for name, node in entries if name.value == "config"), None)
     if not isinstance(config, yaml.MappingNode) or config.flow_style or not config.value:
         return None
     lines = text.removesuffix("\n").split("\n")
     start = end = _last_line(config) + 1
-    for key, value in config.value:
-        if key.value in MIRRORS_SPELLINGS:
-            start, end = key.start_mark.line, max(key.start_mark.line, _last_line(value)) + 1
-    block = mirrors_block(mirrors, " " * config.value[0][0].start_mark.column)
+    for name, node in config.value:
+        if name.value in spellings:
+            start, end = name.start_mark.line, max(name.start_mark.line, _last_line(node)) + 1
+    block = setting_lines(key, value, " " * config.value[0][0].start_mark.column)
     edited = "\n".join([*lines[:start], *_with_comments(block, lines[start:end]), *lines[end:]]) + "\n"
     try:
-        is_right = _apart_from_mirrors(edited) == (_apart_from_mirrors(text)[0], dict(mirrors))
+        is_right = _apart_from(edited, spellings) == (_apart_from(text, spellings)[0], value)
     except yaml.YAMLError:
         is_right = False
     return edited if is_right else None
@@ -60,7 +63,7 @@ def _with_comments(block: list[str], old: list[str]) -> list[str]:
     return [new[0], *loose, *new[1:]]
 
 
-def _apart_from_mirrors(text: str) -> tuple[object, object]:
-    document = yaml.load(text, Loader=PARSER)
-    written = [document["config"].pop(key) for key in MIRRORS_SPELLINGS if key in document["config"]]
+def _apart_from(text: str, spellings: set[str]) -> tuple[object, object]:
+    document = yaml.load(text, Loader=_AS_TEXT)
+    written = [document["config"].pop(key) for key in spellings if key in document["config"]]
     return document, written[0] if len(written) == 1 else None

@@ -1,0 +1,16 @@
+# A small platform. Hosts start on demand, and `pulumi destroy` deletes its data.
+config:
+  aws:region: us-east-1
+  sandyard:ingress:
+    visibility: cloudfront          # TLS from the internet, with no domain
+    allow_from: [192.0.2.0/24]      # your public ranges; `sandyard init` asks for them
+  sandyard:mirrors:                 # `sandyard init` fills these in
+    debian: https://mirror.example.com/debian
+    ubuntu: https://mirror.example.com/ubuntu
+  sandyard:fleet:
+    hosts: {min: 0, max: 2}
+  sandyard:images:                  # each rebuild wakes a host, so not the nightly default
+    base: {path: images/workspaces/base, rebuild: rate(7 days)}
+  sandyard:teams:
+    default: {images: [base], access: [mirrors]}
+  sandyard:data: {on_destroy: delete}
