@@ -57,7 +57,10 @@ def _as_run(text: str) -> bytes:
     pieces, position = [], 0
     for call in sorted(_described_fields(ast.parse(source)), key=lambda call: span(call).start):
         if span(call).start >= position:
-            kept = [*call.args, *(keyword for keyword in call.keywords if keyword.arg != "description")]
+            kept: list[ast.expr | ast.keyword] = [
+                *call.args,
+                *(keyword for keyword in call.keywords if keyword.arg != "description"),
+            ]
             arguments = b", ".join(source[span(argument)] for argument in kept)
             pieces += [source[position : span(call).start], b"Field(", arguments, b")"]
             position = span(call).stop
