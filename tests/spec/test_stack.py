@@ -209,3 +209,7 @@ def test_an_unclear_duration_that_deletes_or_ends_something_is_refused(sections,
 def test_retention_is_forever_unless_a_time_is_given():
     data = load(data={"paused": {"keep": "Forever"}, "checkpoints": {"keep": "6 months"}}).config.data
     assert (data.paused.keep, data.checkpoints.keep, load().config.data.checkpoints.keep) == (None, 180 * 86400, None)
+
+
+def test_a_tags_accents_may_be_decomposed_as_macos_pastes_them():
+    assert load(account={"tags": {"E\u0301quipe": "Zoe\u0308"}}).config.account.tags == {"\xc9quipe": "Zo\xeb"}

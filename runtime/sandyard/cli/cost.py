@@ -7,13 +7,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from sandyard.cli import prices
-from sandyard.cli.stack import LOCAL_STACK, JsonOption, StackOption
+from sandyard.cli.stack import JsonOption, StackOption, chosen_stack
 from sandyard.cli.tables import print_table
 
 if TYPE_CHECKING:
     from sandyard.cli.cost_estimate import Estimate
 
-NOT_COUNTED = "traffic, load balancer capacity units, API calls, logs, stored snapshots and traces, and tax"
+NOT_COUNTED = (
+    "traffic, CloudFront's requests, load balancer capacity units, API calls, logs, stored snapshots and traces, "
+    "and tax"
+)
 
 
 def cost(
@@ -27,7 +30,7 @@ def cost(
     from sandyard.cli.cost_estimate import Estimate
     from sandyard.cli.project import read_stack_file
 
-    written = read_stack_file(stack or LOCAL_STACK)
+    written = read_stack_file(chosen_stack(stack))
     estimate = Estimate(written, host_price)
     if as_json:
         print(json.dumps(_describe(estimate), indent=2))
