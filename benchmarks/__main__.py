@@ -6,7 +6,18 @@ import sys
 import traceback
 from pathlib import Path
 
-NAMES = ("create", "commands", "checkpoints", "egress", "snapshots", "images", "restore", "scale", "working_day")
+NAMES = (
+    "create",
+    "commands",
+    "neighbours",
+    "checkpoints",
+    "egress",
+    "snapshots",
+    "images",
+    "restore",
+    "scale",
+    "working_day",
+)
 RESULTS = Path("build/bench.json")
 
 
