@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
+from sandyard.spec.egress import PROXY_ROOT_KEY
 from sandyard.spec.settings import BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.snapshots import COLLECTOR_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, SNAPSHOTS_PREFIX
 from sandyard.spec.stack_data import DataConfig
@@ -104,10 +105,10 @@ class Storage(Component):
         return grant(self, role, "compact-traces", self._list(), self._read_and_delete(TRACES_PREFIX), archive)
 
     def grant_add_snapshots(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
-        """And the logs of their builds, and the guest's kernel and agent."""
-        read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, GUEST_FILES_PREFIX))
+        """And the logs of their builds, the guest's kernel and agent, and the proxy's root that snapshots trust."""
+        read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, GUEST_FILES_PREFIX, PROXY_ROOT_KEY))
         create = self._create_only(
-            MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX
+            MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, PROXY_ROOT_KEY
         )
         return grant(self, role, "add-snapshots", self._list(), read, create)
 

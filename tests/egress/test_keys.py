@@ -8,6 +8,7 @@ from http.client import IncompleteRead
 
 import pytest
 
+from sandyard.spec.credentials import PLACEHOLDER
 from tests.support.egress_lab import exchange
 from tests.support.egress_servers import KEYS, basic
 from tests.support.waiting import eventually
@@ -32,7 +33,7 @@ def test_the_key_reaches_the_server_and_does_not_come_back(guest, lab, servers):
 def test_a_foreign_key_never_reaches_the_server(guest, servers):
     names = ["x-api-key", "X-API-KEY", "x_api_key", "Authorization", "Proxy-Authorization", "Cookie", "Private-Token"]
     headers = dict.fromkeys([*names, "X-Goog-Api-Key", "X-Auth-Token"], "foreign") | {"Connection": "x-api-key"}
-    target = "/echo?access_token=foreign&a=1&api%5Fkey=foreign"
+    target = f"/echo?access_token={PLACEHOLDER}&a=1&api%5Fkey={PLACEHOLDER}"
     assert guest.request("api.test", target, headers=headers | {"Idempotency-Key": "1"}).status == 200
     [seen] = servers.requests
     assert "foreign" not in f"{seen.raw_path} {seen.raw_headers}"
@@ -41,6 +42,49 @@ def test_a_foreign_key_never_reaches_the_server(guest, servers):
         [KEY],
         "1",
     )
+    [event] = guest.events(credential="api", status=200)
+    assert {"authorization", "cookie", "access_token"} < set(event["replaced"].split(", "))
+
+
+def test_all_that_is_not_authentication_arrives_as_it_was_sent(guest, servers):
+    names = ["X-Page-Token", "X-Partition-Key", "X-Original-Filename", "X-Forwarded-For", "Accept-Charset", "If-Range"]
+    sent = dict.fromkeys(names, "kept") | {"Range": "items=0-9"}
+    assert guest.request("api.test", "/echo?page_token=1&&method=get", headers=sent).status == 200
+    [seen] = servers.requests
+    assert (seen.raw_path, {name: seen.headers.get(name) for name in sent}) == ("/echo?page_token=1&&method=get", sent)
+
+
+@pytest.mark.parametrize(
+    ("target", "header", "shown"),
+    [
+        ("/echo?_method=DELETE", None, "overrides the method"),
+        ("/echo?a=1;api%5Fkey=foreign", None, "api_key holds a key"),
+        *(("/echo", name, name) for name in ("X-HTTP-Method-Override", "X-Original-URL", "X_Forwarded_Host")),
+    ],
+)
+def test_an_override_or_another_key_in_the_query_is_refused(guest, servers, target, header, shown):
+    reply = guest.request(**TICKETS, method="POST", path=target, headers={header: "DELETE"} if header else {})
+    assert (reply.status, shown in reply.body.decode(), servers.requests) == (403, True, [])
+    assert guest.events(allowed=False, cause="request")
+
+
+def test_a_range_is_served_and_no_cut_shows_part_of_the_key(guest):
+    whole = f"{'a' * 100}{HIDDEN}{'z' * 100}".encode()
+    cuts = {"0-0": slice(1), "90-110": slice(90, 111), "105-106": slice(105, 107), "110-": slice(110, None)}
+    with closing(guest.http("api.test")) as client:
+        for asked, cut in (cuts | {"-110": slice(-110, None), "200-999": slice(200, None)}).items():
+            reply, positions = exchange(client, "/stored", headers={"Range": f"bytes={asked}"}), range(len(whole))[cut]
+            assert (reply.status, reply.body) == (206, whole[cut])
+            assert reply.headers["Content-Range"] == f"bytes {positions[0]}-{positions[-1]}/{len(whole)}"
+        assert exchange(client, "/stored", headers={"Range": f"bytes={len(whole)}-"}).status == 416
+        assert b"one range" in exchange(client, "/stored", headers={"Range": "bytes=0-1,5-6"}).body
+
+
+def test_no_workspace_can_revoke_the_shared_github_token(guest, servers):
+    for path in ("/installation/token", "//Installation/%74oken/", "/a/../installation/token"):
+        reply = guest.request("api.github.com", path, method="DELETE")
+        assert (reply.status, b"none may revoke it" in reply.body) == (403, True)
+    assert servers.requests == []
 
 
 def test_nothing_is_added_over_plain_http(guest, lab, servers):
@@ -56,8 +100,9 @@ def test_host_must_equal_sni(guest, servers, host):
 
 
 def test_a_url_as_the_target_goes_to_no_other_host(guest, servers):
-    guest.request("api.test", "https://www.test/echo", headers={"Host": "api.test"})
-    assert all(request.host == "api.test" and request.raw_path == "/echo" for request in servers.requests)
+    assert guest.request("api.test", "https://www.test/echo", headers={"Host": "api.test"}).status == 403
+    assert servers.requests == []
+    assert guest.request("api.test", "https://api.test/echo").status == 200
     assert guest.request("api.test", headers={"Host": "API.test.:443"}).status == 200
 
 
@@ -72,10 +117,8 @@ def test_only_limits_methods_and_paths(guest, servers):
         reply = guest.request(**TICKETS, method=method, path=path)
         assert (reply.status, b"allows only GET /echo/*/comments, POST /echo" in reply.body) == (403, True)
     assert servers.requests == []
-    overrides = {"X-HTTP-Method-Override": "DELETE", "X-Original-URL": "/admin", "X_Forwarded_Host": "evil.test"}
-    assert guest.request(**TICKETS, method="POST", path="/echo?_method=DELETE", headers=overrides).status == 200
+    assert guest.request(**TICKETS, method="POST", path="/echo").status == 200
     [seen] = servers.requests
-    assert (seen.raw_path, [name for name in overrides if name in seen.headers]) == ("/echo", [])
     assert seen.headers["Authorization"] == f"Bearer {KEYS['tickets']}"
 
 
@@ -98,12 +141,12 @@ def test_a_careless_server_cannot_hand_the_key_back(guest, servers, how, status,
     assert (reply.status, shown in everything, KEY[:8] in everything) == (status, True, False)
     assert "Set-Cookie" not in reply.headers
     [seen] = servers.requests
-    assert (seen.headers["Accept-Encoding"], "Range" in seen.headers) == ("identity", False)
+    assert seen.headers["Accept-Encoding"] == "identity"
 
 
 def test_requests_that_would_expose_the_key_are_refused(guest, servers):
     assert guest.request("api.test", method="TRACE").status == 403
-    assert guest.request("api.test", headers={"Connection": "Upgrade", "Upgrade": "websocket"}).status == 501
+    assert guest.request("api.test", headers={"Connection": "Upgrade", "Upgrade": "SPDY/3.1"}).status == 403
     assert servers.requests == []
 
 

@@ -73,7 +73,7 @@ def test_endless_headers_are_cut_off(guest, servers, check_neighbour, filler):
                 stream.sendall(filler)
                 time.sleep(0.001)
     assert servers.requests == []
-    assert len(guest.events(reason="this is not HTTP, or its headers are too large")) == 2
+    assert sum("or its headers are too large" in event["reason"] for event in guest.events(allowed=False)) == 2
     check_neighbour()
 
 
@@ -106,9 +106,10 @@ def test_stalled_connections_are_cut_off(short_waits, guest, check_neighbour):
         stall(guest.tls("api.test"), b"PUT /upload HTTP/1.1\r\nHost: api.test\r\nContent-Length: 9\r\n\r\nhalf"),
         stall(guest.tls("api.test"), b"GET /download?mib=500 HTTP/1.1\r\nHost: api.test\r\n\r\n"),
         stall(guest.tls("www.test"), b"GET /download?mib=500 HTTP/1.1\r\nHost: www.test\r\n\r\n"),
+        stall(guest.tls("pinned.test"), b"GET /download?mib=500 HTTP/1.1\r\nHost: pinned.test\r\n\r\n"),
     ]
     check_neighbour()
-    eventually(lambda: len(guest.events(cause="limit", cut=True)) >= 4)
+    eventually(lambda: len(guest.events(cause="limit", cut=True)) >= 5)
     assert all(len(until_closed(stream)) < 50 * 2**20 for stream in stalled)
 
 

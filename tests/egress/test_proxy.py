@@ -36,13 +36,16 @@ def resolves(guest, name):
     return guest.ask(name).rcode() == dns.rcode.NOERROR
 
 
-def test_allowed_tls_is_spliced_untouched(guest, lab):
-    with guest.tls("www.test") as stream:
-        issuer = stream.getpeercert()["issuer"]
-    with guest.tls("api.test") as stream:
-        assert stream.getpeercert()["issuer"] != issuer
-    assert guest.request("a.b.wild.test").status == 200
-    assert guest.events(host="www.test", port=443, protocol="tls", allowed=True, address=PUBLIC)
+def test_tls_is_opened_on_443_unless_the_rule_says_passthrough(guest, lab):
+    def issuer(name, port=443):
+        with guest.tls(name, port) as stream:
+            return stream.getpeercert()["issuer"]
+
+    assert issuer("www.test") == issuer("a.wild.test") == issuer("api.test") != issuer("pinned.test")
+    assert issuer("pinned.test") == issuer("a.pinned.wild.test") == issuer("www.test", 8443)
+    for name in ("a.b.wild.test", "pinned.test"):
+        assert guest.request(name).status == 200
+        assert guest.events(host=name, port=443, protocol="tls", allowed=True, address=PUBLIC)
 
 
 @pytest.mark.parametrize("in_records", [False, True])
@@ -145,10 +148,12 @@ def test_the_resolved_address_is_checked(guest, lab, servers):
     lab.names |= {"in.corp.test": PRIVATE, "in.wild.test": PRIVATE, "out.corp.test": "10.30.9.1"}
     lab.names |= {"self.corp.test": "127.0.0.1", "peer.corp.test": guest.slot.address}
     for name in ("in.wild.test", "out.corp.test", "self.corp.test", "peer.corp.test"):
-        refused = guest.request(name, port=80)
-        assert (refused.status, b"resolves to" in refused.body) == (403, True)
-        with pytest.raises(ssl.SSLError, match="ACCESS_DENIED"):
-            guest.tls(name)
+        for port in (80, 443):
+            refused = guest.request(name, port=port)
+            assert (refused.status, b"resolves to" in refused.body) == (403, True)
+    lab.names["in.pinned.wild.test"] = PRIVATE
+    with pytest.raises(ssl.SSLError, match="ACCESS_DENIED"):
+        guest.tls("in.pinned.wild.test")
     assert servers.requests == []
     assert guest.request("in.corp.test").status == 200
     assert lab.lookups.count("in.corp.test") == 1
@@ -222,6 +227,16 @@ def test_narrowing_by_range_goes_by_the_real_address(lab, servers):
     assert b"deny_out" in guest.request("www.test", port=80).body
     assert guest.request("tickets.corp.test", port=80).status == 200
     assert not resolves(lab.guest(network=Narrowing(allow_internet_access=False)), "www.test")
+
+
+def test_a_new_host_serves_the_same_root(guest, lab):
+    loaded_before = guest.trusting()
+    lab.stop()
+    for file in lab.host.machine.proxy_ca_file.parent.glob("*.pem"):
+        file.unlink()
+    lab.start()
+    with loaded_before.wrap_socket(guest.connect("www.test", 443), server_hostname="www.test") as stream:
+        assert stream.version()
 
 
 def test_addresses_and_the_ca_outlive_a_restart(guest, lab):

@@ -87,7 +87,7 @@ class Servers:
 
     async def serve(self, started, stop):
         app = web.Application(middlewares=[self._note])
-        for name in ("echo", "leak", "events", "upload", "download", "git"):
+        for name in ("echo", "leak", "events", "upload", "download", "git", "socket", "stored"):
             app.router.add_route("*", f"/{name}{{rest:.*}}", getattr(self, f"_{name}"))
         app.router.add_get("/repos/example/mono/installation", self._installation)
         app.router.add_post("/app/installations/42/access_tokens", self._access_token)
@@ -138,6 +138,7 @@ class Servers:
             "/trailer": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n0\r\nKey: " + text + b"\r\n\r\n",
             "/upgrade": b"HTTP/1.1 101 Switching\r\nConnection: upgrade\r\nUpgrade: websocket\r\n\r\n" + text,
             "/te-gzip": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: gzip\r\n\r\n" + gzip.compress(text),
+            "/latin": b"HTTP/1.1 200 Fine\r\nName: caf\xe9\r\nContent-Length: 2\r\n\r\nhi",
             "/control": b"HTTP/1.1 200 OK\r\nName: a\x01b\r\n\r\n",
             "/broken": b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n5\r\nhalf\n\r\n",
         }
@@ -163,6 +164,21 @@ class Servers:
             await response.write(bytes([byte]))
             await asyncio.sleep(0.002)
         return response
+
+    async def _socket(self, request):
+        """A WebSocket that says the key first, if there is one, and then echoes."""
+        websocket = web.WebSocketResponse(protocols=["chat"], max_msg_size=0)
+        await websocket.prepare(request)
+        await websocket.send_str(f"<{request.headers.get('x-api-key', '')}>")
+        async for message in websocket:
+            await (websocket.send_str if isinstance(message.data, str) else websocket.send_bytes)(message.data)
+        return websocket
+
+    async def _stored(self, request):
+        """A file with the key in its middle, which can be read in ranges."""
+        file = self.files / "stored"
+        file.write_text(f"{'a' * 100}{request.headers['x-api-key']}{'z' * 100}")
+        return web.FileResponse(file)
 
     async def _events(self, request):
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})

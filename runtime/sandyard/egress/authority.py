@@ -1,7 +1,9 @@
-"""The host's own certificate authority. Its key is made here and never leaves the state directory."""
+"""The certificate authority with which the proxy opens TLS."""
 
 import os
 import ssl
+from collections import OrderedDict
+from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from tempfile import NamedTemporaryFile
@@ -13,37 +15,50 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 _KEY_FILE = "ca-key.pem"
-_CA_LIFE = timedelta(days=3650)
+_CA_LIFE = timedelta(days=20 * 365)
 _LEAF_LIFE = timedelta(days=30)
 _CLOCK_SKEW = timedelta(days=1)
+_CACHED_NAMES = 1024
+
+
+def new_root() -> bytes:
+    """A new key and its self-signed certificate, in PEM."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = _subject(f"sandyard proxy root {os.urandom(6).hex()}")
+    certificate = _certificate_for(key, subject, _CA_LIFE, is_authority=True).issuer_name(subject)
+    return _pem(key, certificate.sign(key, hashes.SHA256()))
 
 
 class Authority:
-    def __init__(self, certificate_file: Path) -> None:
-        """Running workspaces trust the certificate, so a restarted process takes up the same one."""
+    def __init__(self, certificate_file: Path, get_root: Callable[[], bytes] = new_root) -> None:
+        """Keeps the root beside `certificate_file`, so that a restarted process need not get it again."""
         self._directory = certificate_file.parent
         key_file = self._directory / _KEY_FILE
         if not key_file.exists():
-            _write(key_file, _new_authority(), 0o600)
+            _write(key_file, get_root(), 0o600)
         stored = key_file.read_bytes()
         key = load_pem_private_key(stored, None)
         assert isinstance(key, ec.EllipticCurvePrivateKey)
         self._key = key
         self._certificate = x509.load_pem_x509_certificate(stored)
-        self._contexts: dict[str, tuple[ssl.SSLContext, datetime]] = {}
+        self._contexts: OrderedDict[str, tuple[ssl.SSLContext, datetime]] = OrderedDict()
         _write(certificate_file, self._certificate.public_bytes(Encoding.PEM), 0o644)
 
     def context_for(self, name: str) -> ssl.SSLContext:
-        """Serves TLS as `name`. Only credentials' hosts come here, so the cache stays small."""
+        """Serves TLS as `name`."""
         now = datetime.now(UTC)
         if name not in self._contexts or self._contexts[name][1] < now:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-            context.set_alpn_protocols(["http/1.1"])
+            # In order of preference: HTTP/2 is chosen only for a client that offers nothing else, to tell it why not.
+            context.set_alpn_protocols(["http/1.1", "h2"])
             with NamedTemporaryFile(dir=self._directory) as file:
                 file.write(self.issue(name))
                 file.flush()
                 context.load_cert_chain(file.name)
             self._contexts[name] = context, now + _LEAF_LIFE / 2
+        self._contexts.move_to_end(name)
+        if len(self._contexts) > _CACHED_NAMES:
+            self._contexts.popitem(last=False)
         return self._contexts[name][0]
 
     def issue(self, name: str) -> bytes:
@@ -57,13 +72,6 @@ class Authority:
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), critical=False)
         )
         return _pem(key, certificate.sign(self._key, hashes.SHA256()))
-
-
-def _new_authority() -> bytes:
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = _subject(f"sandyard host CA {os.urandom(6).hex()}")
-    certificate = _certificate_for(key, subject, _CA_LIFE, is_authority=True).issuer_name(subject)
-    return _pem(key, certificate.sign(key, hashes.SHA256()))
 
 
 def _subject(common_name: str) -> x509.Name:

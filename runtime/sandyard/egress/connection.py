@@ -7,7 +7,7 @@ from sandyard.egress.refusal import RefusedError, denied
 from sandyard.egress.sender import Sender
 from sandyard.egress.sockets import original_destination, reset_on_close, silent_seconds
 from sandyard.spec.egress_decision import Verdict
-from sandyard.spec.egress_names import HTTP_PORT, HTTPS_PORT, normal_name
+from sandyard.spec.egress_names import HTTP_PORT, HTTPS_PORT, PASSTHROUGH, normal_name
 
 
 class Connection:
@@ -70,8 +70,18 @@ class Connection:
                     return verdict
                 if verdict.credential != self.verdict.credential:
                     return Verdict(False, "request", f"the credential for {self.host} has changed; connect again")
+                if verdict.opens_tls and not self.verdict.opens_tls:
+                    return Verdict(False, "request", f"TLS to {self.host} is no longer passed through; connect again")
         self._allowed_on = grounds
         return None
+
+    def with_remedy(self, problem: str) -> str:
+        """Adds the rule that would avoid a problem which comes of opening TLS."""
+        if not (self.verdict and self.verdict.opens_tls):
+            return problem
+        if self.verdict.credential:
+            return f"{problem}; {PASSTHROUGH} cannot apply, as {self.host} has credential {self.verdict.credential}"
+        return f'{problem}; with the rule "{self.host} {PASSTHROUGH}" the proxy would leave its TLS unopened'
 
     def trace(self, verdict: Verdict, **details: str | int) -> None:
         self.sender.trace(verdict, self.protocol, self.host, self.port, **details)

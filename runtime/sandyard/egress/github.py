@@ -1,9 +1,11 @@
 """Installation tokens of a GitHub App, limited to the credential's repositories and permissions."""
 
 import json
+import posixpath
 import time
 from datetime import datetime
 from typing import TypeVar
+from urllib.parse import unquote
 
 import jwt
 from multidict import CIMultiDict
@@ -58,6 +60,12 @@ async def mint_token(client: HttpClient, app: GitHubApp, secret: str) -> tuple[s
         "POST", f"/app/installations/{installation.id}/access_tokens", _Token, json.dumps(scope).encode()
     )
     return minted.token, minted.expires_at.timestamp() - time.time()
+
+
+def revokes_token(app: GitHubApp, method: str, path: str) -> bool:
+    """Whether the request is `DELETE /installation/token` in any spelling."""
+    plain = posixpath.normpath("/" + unquote(path).lower().replace("\\", "/").lstrip("/"))
+    return method not in ("GET", "HEAD") and plain.startswith(f"{app.api_path}/installation/token")
 
 
 def _signed_claim(secret: str) -> str:

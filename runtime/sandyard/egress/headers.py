@@ -2,11 +2,16 @@
 
 import re
 from functools import lru_cache
+from typing import Literal
 from urllib.parse import unquote_plus
 
 from multidict import CIMultiDict, CIMultiDictProxy
 
+from sandyard.egress.refusal import denied
 from sandyard.egress.scrubber import Scrubber
+from sandyard.spec.credentials import PLACEHOLDER
+
+WEBSOCKET_UPGRADE = {"Connection": "Upgrade", "Upgrade": "websocket"}
 
 _HOP_BY_HOP = frozenset(
     [
@@ -22,38 +27,55 @@ _HOP_BY_HOP = frozenset(
     ]
 )
 
-_AUTHENTICATION = (
-    r"(.*-)?(auth|authorization|authentication|apikey|token|secret|password|credentials?|cookie2?)(-.*)?"
-    r"|(?!(x-)?idempotency-).*-key"
+_AUTHENTICATION = re.compile(
+    r"(proxy-)?authorization|cookie2?|(x-)?(goog-)?api-?key|(private|job|deploy)-token"
+    r"|x-(auth|access|api|amz-security)-token"
 )
 # With these, a server would act on another method, path or host than the one that was checked.
-_REROUTING = r"(x-)?(http-)?method(-override)?|x-(original|rewrite|forwarded|envoy)-.*|forwarded|x-host"
-# With these, a key could come back in pieces, or in a form that the scrubber does not know.
-_RESHAPING = r"(if-|request-)?range|accept-(encoding|charset)"
-_NOT_BESIDE_A_KEY = re.compile(f"{_AUTHENTICATION}|{_REROUTING}|{_RESHAPING}")
-_PARAMETERS_NOT_BESIDE_A_KEY = re.compile(
-    r"((access|private|oauth|auth|job)_token|api_?key|(x_|_)(http_)?method(_override)?|\$httpmethod)(\[.*)?", re.DOTALL
+_OVERRIDE = re.compile(
+    r"(x-)?(http-)?method(-override)?|forwarded|x-host|x-http-host-override|x-envoy-.*"
+    r"|x-(original|rewrite|forwarded)-(url|uri|path|prefix|method|host|server)"
 )
+_KEY_PARAMETER = re.compile(r"((access|private|oauth|auth|job)_token|api_?key)(\[.*)?", re.DOTALL)
+_OVERRIDE_PARAMETER = re.compile(r"((x_|_)(http_)?method(_override)?|\$httpmethod)(\[.*)?", re.DOTALL)
+_ASCII_COMPATIBLE = re.compile(r'"?(utf-?8|(us-)?ascii|iso-8859-|windows-125|latin)')
 # A session cookie would be a key of the guest's own.
-_NOT_IN_KEYED_REPLIES = frozenset(["set-cookie", "accept-ranges", "alt-svc", "content-encoding"])
+_NOT_IN_KEYED_REPLIES = frozenset(["set-cookie", "alt-svc", "content-encoding"])
 
 
 def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
     return CIMultiDict([(name, value) for name, value in headers.items() if name.lower() not in _HOP_BY_HOP])
 
 
-def with_key(headers: CIMultiDictProxy[str], key_header: str, value: str) -> CIMultiDict[str]:
-    """The request's, with `value` as its only authentication."""
-    kept = CIMultiDict([(name, text) for name, text in headers.items() if _may_go_beside(name, key_header)])
+def with_key(headers: CIMultiDictProxy[str], key_header: str, value: str) -> tuple[CIMultiDict[str], list[str]]:
+    """The request's, with `value` as its only authentication, and the names of those that the key has replaced.
+
+    It offers no compression, since the reply must be searched for the key. Raises RefusedError for an override.
+    """
+    kept: CIMultiDict[str] = CIMultiDict()
+    replaced = []
+    for name, text in headers.items():
+        match _treatment(name, key_header):
+            case "pass":
+                kept.add(name, text)
+            case "replace":
+                replaced.append(name.lower())
+            case "refuse":
+                raise denied("request", f"the header {name[:60]} could redirect a request that carries a credential")
     kept["Accept-Encoding"] = "identity"
+    kept.popall("Sec-WebSocket-Extensions", None)
     kept[key_header] = value
-    return kept
+    return kept, replaced
 
 
 @lru_cache(maxsize=1024)
-def _may_go_beside(name: str, key_header: str) -> bool:
+def _treatment(name: str, key_header: str) -> Literal["pass", "replace", "refuse", "hop"]:
     dashed = _dashed(name)
-    return not (dashed in _HOP_BY_HOP or dashed == _dashed(key_header) or _NOT_BESIDE_A_KEY.fullmatch(dashed))
+    if name.lower() in _HOP_BY_HOP:
+        return "hop"
+    if dashed == _dashed(key_header) or _AUTHENTICATION.fullmatch(dashed):
+        return "replace"
+    return "refuse" if dashed in _HOP_BY_HOP or _OVERRIDE.fullmatch(dashed) else "pass"
 
 
 def _dashed(name: str) -> str:
@@ -61,17 +83,32 @@ def _dashed(name: str) -> str:
     return re.sub(r"[^a-z0-9]", "-", name.lower())
 
 
-def target_beside_key(target: str) -> str:
-    """Without the parameters that carry a key or override the method."""
+def target_beside_key(target: str) -> tuple[str, list[str]]:
+    """The target without the parameters in which the placeholder stands for the key, and their names.
+
+    Raises RefusedError for a parameter that carries another key or overrides the method.
+    """
     path, _, query = target.partition("?")
-    kept = query and "&".join(filter(_is_harmless, query.split("&")))
-    return f"{path}?{kept}" if kept else path
+    kept, replaced = [], []
+    for parameter in query.split("&") if query else ():
+        name, _, value = parameter.partition("=")
+        if value == PLACEHOLDER and _KEY_PARAMETER.fullmatch(_parameter_name(name)):
+            replaced.append(name)
+            continue
+        for part in map(_parameter_name, parameter.split(";")):  # some servers split there too
+            if _OVERRIDE_PARAMETER.fullmatch(part):
+                raise denied("request", "a parameter overrides the method of a request that carries a credential")
+            if _KEY_PARAMETER.fullmatch(part):
+                raise denied("request", f"the parameter {part.partition('[')[0]} holds a key; the proxy adds its own")
+        kept.append(parameter)
+    if not replaced:
+        return target, []
+    return f"{path}?{'&'.join(kept)}" if kept else path, replaced
 
 
-def _is_harmless(parameter: str) -> bool:
-    """Some servers split at `;` too, and PHP reads api.key as api_key."""
-    names = (unquote_plus(part.partition("=")[0]).strip().lower() for part in parameter.split(";"))
-    return not any(_PARAMETERS_NOT_BESIDE_A_KEY.fullmatch(re.sub(r"[-. ]", "_", name)) for name in names)
+def _parameter_name(parameter: str) -> str:
+    """PHP reads api.key as api_key."""
+    return re.sub(r"[-. ]", "_", unquote_plus(parameter.partition("=")[0]).strip().lower())
 
 
 def scrubbed(headers: CIMultiDictProxy[str], scrubber: Scrubber) -> CIMultiDict[str]:
@@ -88,10 +125,16 @@ def scrubbed(headers: CIMultiDictProxy[str], scrubber: Scrubber) -> CIMultiDict[
     return kept
 
 
-def can_be_scrubbed(status: int, headers: CIMultiDictProxy[str]) -> bool:
-    """Whether the body will reach the scrubber whole and plain. aiohttp undoes one layer of gzip or deflate."""
+def can_be_scrubbed(asked: CIMultiDictProxy[str], headers: CIMultiDictProxy[str]) -> bool:
+    """Whether the reply's body will reach the scrubber plain. aiohttp undoes one layer of gzip or deflate."""
+    charset = headers.get("Content-Type", "").lower().partition("charset=")[2] if "Accept-Charset" in asked else ""
     return (
-        status != 206
-        and headers.getall("Content-Encoding", []) in ([], ["identity"], ["gzip"], ["deflate"])
-        and [value.lower() for value in headers.getall("Transfer-Encoding", [])] in ([], ["chunked"])
+        headers.getall("Content-Encoding", []) in ([], ["identity"], ["gzip"], ["deflate"])
+        and has_plain_framing(headers)
+        and "Sec-WebSocket-Extensions" not in headers
+        and (not charset or bool(_ASCII_COMPATIBLE.match(charset)))
     )
+
+
+def has_plain_framing(headers: CIMultiDictProxy[str]) -> bool:
+    return [value.lower() for value in headers.getall("Transfer-Encoding", [])] in ([], ["chunked"])

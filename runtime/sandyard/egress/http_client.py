@@ -13,12 +13,14 @@ from functools import lru_cache, partial
 from http import HTTPStatus
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from aiohttp.client_proto import ResponseHandler
 from aiohttp.http import HttpProcessingError, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 
-from sandyard.egress.limits import READ_BUFFER, Limits
+from sandyard.egress.limits import LINGER_SECONDS, READ_BUFFER, Limits
 from sandyard.spec.egress_names import WEB_PORTS
+from sandyard.spec.units import KIB
 
 Body = bytes | AsyncIterator[bytes]
 
@@ -26,12 +28,14 @@ Body = bytes | AsyncIterator[bytes]
 SERVER_ERRORS = (aiohttp.ClientError, aiohttp.EofStream, HttpProcessingError, OSError)
 
 _REUSE_SECONDS = 15
+_REPLY_LINE_BYTES, _REPLY_HEADERS = 64 * KIB, 256
 _SAFE_TO_REPEAT = ("GET", "HEAD", "OPTIONS", "PUT", "DELETE")
 
 
 @dataclass(frozen=True)
 class Reply:
     status: int
+    reason: str
     headers: CIMultiDictProxy[str]
     content: aiohttp.StreamReader
 
@@ -55,7 +59,7 @@ class _Link(ResponseHandler):
 
 
 class HttpClient:
-    """Follows no redirect, keeps no cookie and lets a reply take as long as it likes. Over TLS, it decompresses."""
+    """Follows no redirect, keeps no cookie and lets a reply take as long as it likes."""
 
     def __init__(
         self,
@@ -64,11 +68,14 @@ class HttpClient:
         dial: Callable[[], Awaitable[socket.socket]],
         tls: ssl.SSLContext | None,
         limits: Limits,
+        *,
+        decompress: bool,
     ) -> None:
         self._host = host
         self._authority = host if port in WEB_PORTS else f"{host}:{port}"
         self._dial = dial
         self._tls = tls
+        self._decompress = decompress
         self._limits = limits
         self._loop = asyncio.get_running_loop()
         self._link: ResponseHandler | None = None
@@ -77,7 +84,7 @@ class HttpClient:
 
     async def request(self, method: str, target: str, headers: CIMultiDict[str], body: Body = b"") -> Reply:
         """One at a time. Raises SERVER_ERRORS, or ValueError for headers that cannot be written."""
-        headers["Host"] = self._authority
+        headers.setdefault("Host", self._authority)
         line = f"{method} {target} HTTP/1.1"
         if self._link is not None and self._can_reuse(self._link):
             try:
@@ -89,6 +96,24 @@ class HttpClient:
         self.close()
         self._link = await self._connect()
         return await self._exchange(self._link, line, headers, body)
+
+    @property
+    def is_upgraded(self) -> bool:
+        return self._link is not None and self._link.upgraded
+
+    def detach(self) -> ResponseHandler:
+        """Hands over the connection, after an upgrade."""
+        link, self._link = self._link, None
+        assert link is not None
+        return link
+
+    async def finish_upload(self) -> None:
+        """Gives the rest of the body some time to reach a server that has answered early."""
+        if (upload := self._upload) and not upload.done():
+            await asyncio.wait([upload], timeout=LINGER_SECONDS)
+            if not upload.done():
+                self.close()
+                await asyncio.wait([upload])
 
     def close(self) -> None:
         if self._upload:
@@ -120,22 +145,23 @@ class HttpClient:
         link.set_response_params(
             skip_payload=line.startswith("HEAD "),
             read_until_eof=True,
-            auto_decompress=self._tls is not None,
+            auto_decompress=self._decompress,
             read_bufsize=READ_BUFFER,
-            max_line_size=self._limits.header_line_bytes,
-            max_field_size=self._limits.header_line_bytes,
+            max_line_size=_REPLY_LINE_BYTES,
+            max_field_size=_REPLY_LINE_BYTES,
+            max_headers=_REPLY_HEADERS,
         )
         writer = StreamWriter(link, self._loop)
         if isinstance(body, bytes):
             if body:
                 headers["Content-Length"] = str(len(body))
-            await writer.write_headers(line, headers)
+            await write_head(writer, line, headers)
             await writer.write_eof(body)
         else:
             if "Content-Length" not in headers:
                 headers["Transfer-Encoding"] = "chunked"
                 writer.enable_chunking()
-            await writer.write_headers(line, headers)
+            await write_head(writer, line, headers)
             writer.send_headers()
             # Beside the reading, as a server may answer before it has the whole body.
             self._upload = asyncio.create_task(_upload(link, writer, body))
@@ -143,7 +169,15 @@ class HttpClient:
             message, content = await link.read()
             if message.code >= HTTPStatus.OK or message.code == HTTPStatus.SWITCHING_PROTOCOLS:
                 self._used_at = time.monotonic()
-                return Reply(message.code, message.headers, content)
+                return Reply(message.code, message.reason, message.headers, content)
+
+
+async def write_head(writer: AbstractStreamWriter, line: str, headers: CIMultiDict[str]) -> None:
+    """As `writer.write_headers`, which would lose the bytes of a value that is not UTF-8."""
+    await writer.write_headers(line, headers)
+    if not "".join(headers.values()).isascii():
+        head = "\r\n".join([line, *(f"{name}: {value}" for name, value in headers.items()), "", ""])
+        writer._headers_buf = head.encode(errors="surrogateescape")  # type: ignore[attr-defined]
 
 
 async def _upload(link: ResponseHandler, writer: StreamWriter, body: AsyncIterator[bytes]) -> bool:

@@ -137,7 +137,9 @@ class Keyring:
             return await connect_to_any([address for address in found if not objections[address]], port)
 
         try:
-            client = HttpClient(host, port, dial, verifying_context(policy.trusted_ca), self._shared.limits)
+            client = HttpClient(
+                host, port, dial, verifying_context(policy.trusted_ca), self._shared.limits, decompress=True
+            )
             with closing(client):
                 token, life = await asyncio.wait_for(mint_token(client, app, secret), _MINT_SECONDS)
         except SERVER_ERRORS as error:

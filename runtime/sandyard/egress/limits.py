@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sandyard.spec.units import KIB
 
 READ_BUFFER = 128 * KIB
+LINGER_SECONDS = 10  # for the rest of a request's body, once its reply has been sent
 
 
 @dataclass(frozen=True)

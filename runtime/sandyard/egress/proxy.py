@@ -44,15 +44,16 @@ class Proxy:
             await self._forward(connection, None)
             return
         verdict = connection.admit(await _tls_name(connection) if connection.port == HTTPS_PORT else connection.host)
-        if verdict.credential:
+        if verdict.opens_tls:
             if connection.port != HTTPS_PORT:  # only the verdict tells that this port takes nothing but TLS
                 connection.protocol = "tls"
                 connection.admit(await _tls_name(connection))
+            await connection.sender.turns.take()
             await self._forward(connection, self._authority.context_for(connection.host))
             return
         with await dial(connection, self._resolver) as upstream:
             connection.trace(verdict, address=upstream.getpeername()[0])
-            await splice(connection.socket, upstream, partial(_check_tls_if_any, connection))
+            await splice(connection.socket, upstream, connection.sender.turns, partial(_check_tls_if_any, connection))
 
     async def _forward(self, connection: Connection, tls: ssl.SSLContext | None) -> None:
         with closing(Forwarder(connection, self._resolver, self._keyring)) as forwarder:

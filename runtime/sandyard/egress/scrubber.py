@@ -15,6 +15,7 @@ class Scrubber:
         spellings = {spelling for key in keys for spelling in _spellings(key)}
         self._texts = sorted(spellings, key=len, reverse=True)
         self._needles = [text.encode() for text in self._texts]
+        self.longest = len(self._needles[0])
         self._alphabet = bytes(set(_KEY_CHARACTERS).union(*self._needles))
 
     def text(self, text: str) -> str:
@@ -35,7 +36,7 @@ class Scrubber:
         by what arrives when, whether it had guessed one more character.
         """
         data = self.whole(data)
-        tail = data[max(0, len(data) - len(self._needles[0]) + 1) :]
+        tail = data[max(0, len(data) - self.longest + 1) :]
         cut = len(data) - len(tail) + len(tail.rstrip(self._alphabet))
         return data[:cut], data[cut:]
 

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from sandyard.egress.address_book import AddressBook
 from sandyard.egress.limits import Limits, Pace
+from sandyard.egress.turns import Turns
 from sandyard.spec.egress import EgressPolicy, Grantee
 from sandyard.spec.egress_decision import Verdict, decide
 from sandyard.store.trace_feed import TraceFeed
@@ -42,6 +43,7 @@ class Sender:
         self.is_gone = False
         self.book = AddressBook(shared.limits.names)
         self.connections: set[Open] = set()
+        self.turns = Turns()
         self.connecting = Pace(shared.limits.connections_per_second)
         self.querying = Pace(shared.limits.queries_per_second)
         self.looking_up = Pace(shared.limits.lookups_per_second)

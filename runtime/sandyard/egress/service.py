@@ -5,6 +5,7 @@ import logging
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from sandyard.egress.authority import Authority
 from sandyard.egress.connection import Connection
@@ -15,6 +16,7 @@ from sandyard.egress.proxy import Proxy
 from sandyard.egress.sender import Sender, Shared
 from sandyard.egress.senders import Senders
 from sandyard.egress.sockets import bind, reset_on_close, tune
+from sandyard.egress.stack_root import stack_root
 from sandyard.egress.upstream import Resolver
 from sandyard.spec.host import DNS_PORT, EGRESS, EGRESS_ADDRESS, PROXY_PORT, Machine
 from sandyard.store.connect import Store
@@ -31,7 +33,7 @@ async def run(machine: Machine, store: Store, secrets: Secrets, limits: Limits) 
     queries = bind(socket.SOCK_DGRAM, EGRESS_ADDRESS, DNS_PORT)
     query_streams = bind(socket.SOCK_STREAM, EGRESS_ADDRESS, DNS_PORT)
     streams = bind(socket.SOCK_STREAM, EGRESS_ADDRESS, PROXY_PORT)
-    authority = Authority(machine.proxy_ca_file)
+    authority = Authority(machine.proxy_ca_file, partial(stack_root, store))
 
     shared = Shared(TraceFeed(machine, EGRESS), limits, machine.address)
     senders, resolver = Senders(machine, store, shared), Resolver()
@@ -78,6 +80,7 @@ def _start(accepted: socket.socket, sender: Sender, serve: Serve) -> bool:
 
     async def serve_in_turn() -> None:
         await asyncio.sleep(wait)
+        await sender.turns.take()
         with suppress(OSError):  # either end may hang up at any time
             await serve(connection)
 

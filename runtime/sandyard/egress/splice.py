@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import cache
 
+from sandyard.egress.turns import Turns
 from sandyard.spec.units import KIB, MIB
 
 _CHUNK = 512 * KIB
@@ -25,9 +26,11 @@ def _pipe() -> tuple[int, int]:
     return read_end, write_end
 
 
-async def splice(guest: socket.socket, upstream: socket.socket, check: Callable[[], Awaitable[None]]) -> None:
+async def splice(
+    guest: socket.socket, upstream: socket.socket, turns: Turns, check: Callable[[], Awaitable[None]]
+) -> None:
     """Until both sides have finished. The server may speak at once; the guest is heard only after `check`."""
-    download = _Flow(upstream, guest)
+    download = _Flow(upstream, guest, turns)
     checking = asyncio.ensure_future(check())
     upload = None
     try:
@@ -35,7 +38,7 @@ async def splice(guest: socket.socket, upstream: socket.socket, check: Callable[
         if download.is_broken:
             return
         await checking
-        upload = _Flow(guest, upstream)
+        upload = _Flow(guest, upstream, turns)
         await asyncio.wait([upload.ended, download.ended], return_when=asyncio.FIRST_COMPLETED)
         if not (upload.is_broken or download.is_broken):
             await asyncio.wait([upload.ended, download.ended])
@@ -50,20 +53,33 @@ async def splice(guest: socket.socket, upstream: socket.socket, check: Callable[
 class _Flow:
     """One direction. It waits either for its source or for its sink, so it holds one chunk at most."""
 
-    def __init__(self, source: socket.socket, sink: socket.socket) -> None:
+    def __init__(self, source: socket.socket, sink: socket.socket, turns: Turns) -> None:
+        self._turns = turns
         self._loop = asyncio.get_running_loop()
         self._source, self._sink = source.fileno(), sink.fileno()
         self._sink_socket = sink
         self._unsent = memoryview(b"")
         self.is_broken = False
         self.ended: asyncio.Future[None] = self._loop.create_future()
-        self._loop.add_reader(self._source, self._pass_on)
+        self._loop.add_reader(self._source, self._on_readable)
 
     def stop(self) -> None:
         if not self.ended.done():
             self._loop.remove_reader(self._source)
             self._loop.remove_writer(self._sink)
             self.ended.set_result(None)
+
+    def _on_readable(self) -> None:
+        if self._turns.try_take():
+            self._pass_on()
+        else:
+            self._loop.remove_reader(self._source)
+            self._turns.enqueue(self._on_turn)
+
+    def _on_turn(self) -> None:
+        if not self.ended.done():
+            self._loop.add_reader(self._source, self._on_readable)
+            self._pass_on()
 
     def _pass_on(self) -> None:
         read_end, write_end = _pipe()
@@ -91,7 +107,7 @@ class _Flow:
             # Only now, with room in the sink again, is the next chunk likely to fit.
             self._unsent = memoryview(b"")
             self._loop.remove_writer(self._sink)
-            self._loop.add_reader(self._source, self._pass_on)
+            self._loop.add_reader(self._source, self._on_readable)
             return
         try:
             self._unsent = self._unsent[os.write(self._sink, self._unsent) :]

@@ -10,7 +10,7 @@ _WAIT_SECONDS = 120
 
 
 def authorities_to_trust(machine: Machine, store: Store) -> str:
-    """The proxy's, which the egress process makes as it starts, and the stack's own, for TLS that is spliced."""
+    """The proxy's root, which the egress process fetches as it starts, and `network.trust_ca`, for spliced TLS."""
     deadline = time.monotonic() + _WAIT_SECONDS
     while not machine.proxy_ca_file.exists():
         if time.monotonic() > deadline:

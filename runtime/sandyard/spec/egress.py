@@ -14,6 +14,8 @@ from sandyard.spec.errors import choices, shown
 
 Mode = Literal["enforce", "report"]
 
+PROXY_ROOT_KEY = "egress/root.pem"  # in the bucket: the key and certificate with which every host's proxy opens TLS
+
 
 def _address_range(text: str) -> str:
     try:
