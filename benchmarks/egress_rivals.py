@@ -18,10 +18,12 @@ from tests.support.machine import CACHE_DIR
 from tests.support.waiting import eventually
 
 KEY = "sk-benchmark-0123456789abcdefghijklmnopqrstuvwxyz"
-API_PORT, BULK_PORT, RAW_PORT = 443, 8443, 9443
+TLS_PORT, RAW_PORT = 443, 9443
 # The rivals get a link of their own to the guest, with no nftables rules and no address translation on it.
 RIVALS = "10.77.0.1"
-MITMPROXY_PORT = 4443
+MITMPROXY_PORT, MITMPROXY_BULK_PORT = 4443, 4444
+# The bulk servers have an address of their own, since one needs port 443 as the API does.
+BULK = "192.88.99.2"
 # Each is the newest for that Python.
 _MITMPROXY_VERSIONS = {">=3.12": "12.3.2", sys.executable: "11.0.2"}
 
@@ -35,7 +37,7 @@ _API = f"""{_HAPROXY}
 frontend api
     mode http
     option http-buffer-request
-    bind {PUBLIC}:{API_PORT} ssl crt {{certificate}}
+    bind {PUBLIC}:{TLS_PORT} ssl crt {{certificate}}
     http-request deny unless {{{{ hdr(x-api-key) {KEY} }}}}
     http-request return status 200 content-type application/json string {"x" * 1024}
 """
@@ -46,9 +48,9 @@ listen to{port}
     option splice-request
     option splice-response
     bind {RIVALS}:{port}
-    server only {PUBLIC}:{port}
+    server only {BULK}:{port}
 """
-    for port in (BULK_PORT, RAW_PORT)
+    for port in (TLS_PORT, RAW_PORT)
 )
 
 
@@ -66,7 +68,7 @@ def start_api(lab: Any) -> None:
     """HAProxy again, as it answers so cheaply that the proxies are what is measured. It insists on the key."""
     certificate = lab.host.folder / "api.pem"
     certificate.write_bytes(lab.servers_authority.issue("api.test"))
-    _start_haproxy(lab, "api", _API.format(certificate=certificate), f"{PUBLIC}:{API_PORT}")
+    _start_haproxy(lab, "api", _API.format(certificate=certificate), f"{PUBLIC}:{TLS_PORT}")
 
 
 def start_haproxy(lab: Any) -> None:
@@ -80,19 +82,35 @@ def _start_haproxy(lab: Any, name: str, config: str, listens_on: str) -> None:
 
 
 def start_mitmproxy(lab: Any, mitmdump: Path) -> None:
+    options = {"modify_headers": f"/~q/x-api-key/{KEY}"}
+    _start_mitmproxy(lab, mitmdump, "api.test", MITMPROXY_PORT, options)
+
+
+def start_streaming_mitmproxy(lab: Any, mitmdump: Path) -> int:
+    """In front of the bulk server, holding no body whole. Returns its process id."""
+    return _start_mitmproxy(lab, mitmdump, "inspected.test", MITMPROXY_BULK_PORT, {"stream_large_bodies": "64k"})
+
+
+def _start_mitmproxy(lab: Any, mitmdump: Path, server: str, port: int, more: dict[str, str]) -> int:
     options = {
-        "mode": f"reverse:https://api.test@{RIVALS}:{MITMPROXY_PORT}",
-        "modify_headers": f"/~q/x-api-key/{KEY}",
+        "mode": f"reverse:https://{server}@{RIVALS}:{port}",
         "confdir": lab.host.folder / "mitmproxy",
         "ssl_verify_upstream_trusted_ca": lab.servers_ca_file,
+        **more,
     }
     argv = [mitmdump, "--quiet", *(f"--set={name}={value}" for name, value in options.items())]
-    _start(lab, argv, f"{RIVALS}:{MITMPROXY_PORT}")
+    return pid_inside(_start(lab, argv, f"{RIVALS}:{port}"))
 
 
-def _start(lab: Any, argv: list[Any], listens_on: str) -> None:
-    lab.host.popen(argv)
+def pid_inside(process: Any) -> int:
+    """The program that `lab.host.popen` started, behind the one that entered the host's namespaces."""
+    return int(Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()[0])
+
+
+def _start(lab: Any, argv: list[Any], listens_on: str) -> Any:
+    process = lab.host.popen(argv)
     eventually(lambda: listens_on in lab.host.run("ss", "--listening", "--numeric", "--tcp"))
+    return process
 
 
 def install_mitmproxy() -> tuple[Path, str]:
@@ -134,7 +152,9 @@ def start_bulk_servers(lab: Any) -> None:
             with suppress(OSError), context.wrap_socket(stream, server_side=True) if context else stream as ready:
                 answer(ready)
 
-    for port, context in ((BULK_PORT, tls), (RAW_PORT, None)):
+    lab.host.run("ip", "address", "add", f"{BULK}/32", "dev", "lo")
+    lab.names |= dict.fromkeys(["inspected.test", "bulk.test", "keyed.test"], BULK)
+    for port, context in ((TLS_PORT, tls), (RAW_PORT, None)):
         with lab.host.network():
-            listener = socket.create_server((PUBLIC, port))
+            listener = socket.create_server((BULK, port))
         threading.Thread(target=serve, args=(listener, context), daemon=True).start()

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 import tarfile
 import zipfile
 from pathlib import Path
@@ -105,16 +106,36 @@ def test_apt(box, servers, tmp_path):
         )
 
 
-@pytest.mark.parametrize("host", ["www.test", "api.test"], ids=["spliced", "with a key"])
-def test_pip(box, servers, host):
+def publish_wheel(servers):
     with zipfile.ZipFile(servers.files / "hello-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("hello.py", "print('pip')")
         wheel.writestr("hello-1.dist-info/METADATA", "Metadata-Version: 2.1\nName: hello\nVersion: 1\n")
         wheel.writestr("hello-1.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
         wheel.writestr("hello-1.dist-info/RECORD", "")
     (servers.files / "links.html").write_text('<a href="hello-1-py3-none-any.whl">hello</a>')
+
+
+@pytest.mark.parametrize("host", ["www.test", "pinned.test", "api.test"], ids=["opened", "spliced", "with a key"])
+def test_pip(box, servers, host):
+    publish_wheel(servers)
     install = f"pip install -q --no-index --find-links https://{host}/files/links.html --target {host} hello"
     assert box.run(f"{install}; python3 {host}/hello.py") == "pip\n"
+
+
+def test_uv(box, servers):
+    shutil.copy(Path(sys.executable).with_name("uv"), servers.files)
+    publish_wheel(servers)
+    install = "./uv pip install -q --no-index --find-links https://www.test/files/links.html --target by-uv hello"
+    assert (
+        box.run(f"curl -fsSO https://www.test/files/uv; chmod +x uv; {install}; rm uv; python3 by-uv/hello.py")
+        == "pip\n"
+    )
+
+
+def test_the_agent_fills_the_other_trust_stores_and_sudo_keeps_the_variables(box):
+    assert box.run("stat -c %U ~/.pki ~/.pki/nssdb/cert9.db") == "user\nuser\n"
+    assert "sandyard proxy root" in box.run("grep -ao 'sandyard proxy root' /usr/local/share/sandyard/cacerts")
+    assert box.run("visudo -cq; sudo -u user printenv NODE_EXTRA_CA_CERTS", user="root").endswith(".crt\n")
 
 
 def test_node_and_npm(box, servers, tmp_path):

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from sandyard.guest import client
-from sandyard.guest.identity import CA_BUNDLE, CA_VARIABLES
 from sandyard.guest.protocol import Setup
+from sandyard.guest.trust_stores import CA_BUNDLE, CA_VARIABLES
 from tests.support.guest_agent import running_agent
 
 pytestmark = pytest.mark.slow

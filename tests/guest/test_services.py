@@ -80,11 +80,16 @@ def test_a_log_keeps_only_its_end(tmp_path, monkeypatch):
 def test_a_container_gets_the_bundle_unless_it_names_its_own(tmp_path):
     (tmp_path / "runc").write_text('#!/bin/sh\necho "$@"\n')
     (tmp_path / "runc").chmod(0o755)
-    (tmp_path / "config.json").write_text(json.dumps({"process": {"env": ["PIP_CERT=/own"]}}))
+    (tmp_path / "config.json").write_text(
+        json.dumps({"process": {"env": ["PIP_CERT=/own", "JAVA_TOOL_OPTIONS=-Xmx1g"]}})
+    )
     argv = [*HELPER, "runc", tmp_path / "runc", "create", "--bundle", ".", "id"]
     said = subprocess.check_output(argv, cwd=tmp_path, text=True)
     config = json.loads((tmp_path / "config.json").read_text())
     assert said == "create --bundle . id\n"
-    assert [mount["destination"] for mount in config["mounts"]] == [NESTED_BUNDLE]
-    variables = dict(entry.split("=") for entry in config["process"]["env"])
+    mounted = {mount["destination"]: mount["source"] for mount in config["mounts"]}
+    assert NESTED_BUNDLE in mounted
+    assert all(destination.startswith("/dev/") for destination in mounted)
+    variables = dict(entry.split("=", 1) for entry in config["process"]["env"])
+    assert variables["JAVA_TOOL_OPTIONS"] == "-Djavax.net.ssl.trustStore=/dev/sandyard-cacerts -Xmx1g"
     assert (variables["PIP_CERT"], variables["SSL_CERT_FILE"]) == ("/own", NESTED_BUNDLE)

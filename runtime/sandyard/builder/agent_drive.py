@@ -9,7 +9,7 @@ from sandyard.builder.cache import cached, key
 from sandyard.builder.programs import debian_tree, make_ext4, run
 
 # Raise it when a change here should rebuild the drive.
-RECIPE_VERSION = "2"
+RECIPE_VERSION = "3"
 INTERPRETER_NAME = f"interpreter-{RECIPE_VERSION}"
 MOUNT_POINT = Path("/.sandyard")
 
@@ -20,10 +20,11 @@ _PROGRAMS = {_PYTHON: "python", "busybox": "busybox"}
 _LIBRARIES = [
     *("libc.so.6", "libm.so.6", "libz.so.1", "libexpat.so.1", "libffi.so.8", "libgcc_s.so.1"),
     *("libssl.so.3", "libcrypto.so.3", "libzstd.so.1"),  # only for remote MCP servers
+    "libsqlite3.so.0",  # for Chromium's trust store
 ]
 _UNUSED = shutil.ignore_patterns(
     *("test", "_test*", "_xx*", "xx*", "_interp*", "_codecs_*", "_pyrepl", "pydoc*", "unittest", "turtle*", "doctest*"),
-    *("_hashlib*", "*sqlite3*", "*curses*", "*dbm*", "readline*", "_bz2*", "_lzma*", "_uuid*"),
+    *("_hashlib*", "*curses*", "*dbm*", "readline*", "_bz2*", "_lzma*", "_uuid*"),
     *("xml*", "wsgiref", "venv", "*multiprocessing*", "sitecustomize.py", "config-*"),
 )
 

@@ -18,6 +18,7 @@ from sandyard.guest.process_tree import MARK_VARIABLE
 from sandyard.guest.protocol import RESOURCES, AgentError, Start
 from sandyard.guest.shared_state import SharedState
 from sandyard.guest.threads import RETRY_SECONDS, ROOM_SECONDS, start_thread
+from sandyard.guest.trust_stores import layered
 
 MAX_PROCESSES = 256
 MAX_BACKLOG = 2**20
@@ -132,7 +133,7 @@ def _spawn(request: Start, defaults: Defaults, mark: str) -> subprocess.Popen[by
             stdout=its_stdout,
             stderr=its_stderr,
             cwd=cwd,
-            env=_environment(account, {**defaults.env, **request.env, MARK_VARIABLE: mark}),
+            env=_environment(account, {**layered(defaults.env, request.env), MARK_VARIABLE: mark}),
             start_new_session=True,
             preexec_fn=lambda: _prepare_child(account, allowed, request),
         )

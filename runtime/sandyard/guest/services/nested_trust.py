@@ -1,14 +1,25 @@
-"""Stands between Docker and runc, so that every container and build step trusts the proxy of whichever host this is."""
+"""Stands between Docker and runc, so that every container and build step trusts the proxy."""
 
 import json
 import os
 from itertools import pairwise
 from typing import Any
 
-from sandyard.guest.identity import CA_BUNDLE, CA_VARIABLES
+from sandyard.guest.trust_stores import CA_BUNDLE, CA_VARIABLES, JAVA_OPTION, JAVA_STORE, JAVA_VARIABLE, layered
 
-# A container's /dev is in memory, so the mount leaves nothing in a layer, and hides none of its image's files.
+# A container's /dev is in memory, so the mounts leave nothing in a layer, and hide none of its image's files.
 NESTED_BUNDLE = "/dev/sandyard-ca.crt"
+_NESTED_JAVA_STORE = "/dev/sandyard-cacerts"
+# apt and wget take an authority from no variable, but each reads the settings file that one names.
+_SETTINGS = {
+    "APT_CONFIG": ("sandyard-apt.conf", f'Acquire::https::CAInfo "{NESTED_BUNDLE}";\n'),
+    "SYSTEM_WGETRC": ("sandyard-wgetrc", f"ca_certificate = {NESTED_BUNDLE}\n"),
+}
+_VARIABLES = {
+    **dict.fromkeys(CA_VARIABLES, NESTED_BUNDLE),
+    **{variable: f"/dev/{name}" for variable, (name, _) in _SETTINGS.items()},
+    JAVA_VARIABLE: JAVA_OPTION + _NESTED_JAVA_STORE,
+}
 
 
 def run_runc(real_runc: str, *arguments: str) -> None:
@@ -26,14 +37,26 @@ def _edit(path: str, *, is_container: bool) -> None:
         config = json.load(file)
         _add_variables(config["process"] if is_container else config)
         if is_container:
-            mount = {"destination": NESTED_BUNDLE, "type": "bind", "source": CA_BUNDLE, "options": ["bind", "ro"]}
-            config["mounts"] = [*(config.get("mounts") or []), mount]
+            config["mounts"] = [*(config.get("mounts") or []), *_mounts(os.path.dirname(os.path.abspath(path)))]
         file.seek(0)
         json.dump(config, file)
         file.truncate()
 
 
+def _mounts(container_folder: str) -> list[dict[str, Any]]:
+    sources = {NESTED_BUNDLE: CA_BUNDLE, _NESTED_JAVA_STORE: JAVA_STORE}
+    for name, text in _SETTINGS.values():
+        sources[f"/dev/{name}"] = source = os.path.join(container_folder, name)
+        with open(source, "w") as file:
+            file.write(text)
+        os.chmod(source, 0o644)
+    return [
+        {"destination": destination, "type": "bind", "source": source, "options": ["bind", "ro"]}
+        for destination, source in sources.items()
+        if os.path.exists(source)
+    ]
+
+
 def _add_variables(process: dict[str, Any]) -> None:
-    entries = process.get("env") or []
-    given = {entry.partition("=")[0] for entry in entries}
-    process["env"] = [*entries, *(f"{name}={NESTED_BUNDLE}" for name in CA_VARIABLES if name not in given)]
+    given = dict(entry.partition("=")[::2] for entry in process.get("env") or [])
+    process["env"] = [f"{name}={value}" for name, value in layered(_VARIABLES, given).items()]
