@@ -156,7 +156,11 @@ def _requests(lab: Any, guest: Any) -> dict[str, Any]:
 def _beside_a_busy_neighbour(lab: Any, busy: Any) -> dict[str, float]:
     """One workspace's requests, alone and while another keeps a request open on each of many connections."""
     quiet, request = lab.guest(), _REQUEST.format(key="placeholder").encode()
-    connect = partial(busy.tls, "api.test", address=busy.address_of("api.test"))
+    trust, address = busy.trusting(), busy.address_of("api.test")
+
+    def connect() -> Any:
+        return trust.wrap_socket(busy.connect(None, TLS_PORT, address=address), server_hostname="api.test")
+
     with quiet.tls("api.test") as stream:
 
         def p95() -> float:

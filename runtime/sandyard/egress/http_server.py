@@ -41,7 +41,8 @@ async def serve_http(connection: Connection, handler: Handler, tls: ssl.SSLConte
                 problem = f"the client broke off the TLS handshake, {_DISTRUSTING}"
                 connection.trace(denied("protocol", connection.with_remedy(problem)).verdict)
                 return
-            await protocol.begun.wait()
+            if not tls:  # clients open TLS ahead of need, so that waits as long as between requests
+                await protocol.begun.wait()
         await protocol.ended.wait()
         if connection.verdict and protocol.is_unused:
             # Node checks a certificate only after the handshake. But a browser's spare connection ends this way too.
@@ -86,6 +87,7 @@ class _Server(web.RequestHandler):
             self._refuse_http2()
 
     def connection_lost(self, exc: BaseException | None) -> None:
+        self.is_unused &= not self._force_close  # unless it was the proxy that closed it
         super().connection_lost(exc)
         self.begun.set()
         self.ended.set()
