@@ -99,6 +99,9 @@ def test_the_sdk_can_narrow_but_not_widen(platform):
         box.update_network({"allow_out": ["api.demo.test", "unlisted.demo.test"], "deny_out": ["0.0.0.0/0"]})
         eventually(lambda: "you sent" in output(box, f"{CALL} || true"), interval=0.5)
         assert output(box, "curl -s https://unlisted.demo.test/; echo $?") == "6"
+    events = map(json.loads, platform.sandyard("trace", box.sandbox_id, "--json", "--verify").stdout.splitlines())
+    [update] = [event["fields"]["network"] for event in events if event["kind"] == "network"]
+    assert (update["allow_internet_access"], update["deny_out"]) == (False, ["0.0.0.0/0"])
 
 
 def test_the_schedule_compacts_a_finished_trace_and_it_still_verifies(platform):

@@ -1,5 +1,6 @@
 import random
 import threading
+import time
 
 import pytest
 from botocore.exceptions import EndpointConnectionError
@@ -7,6 +8,7 @@ from botocore.exceptions import EndpointConnectionError
 from sandyard.host.traces import chain as trace_chain
 from sandyard.host.traces import collector as trace_collector
 from sandyard.host.traces import secret_values
+from sandyard.spec.egress_narrowing import Narrowing
 from sandyard.spec.host import GATEWAY
 from sandyard.spec.trace import SEGMENTS_PREFIX
 from sandyard.store import trace_feed, trace_secrets, trace_segments
@@ -66,6 +68,23 @@ def test_a_trace_and_its_masks_go_on_after_a_reboot_of_the_host(host, store):
 
     assert rebooted.kinds(record) == ["create", "command", "command", "end"]
     assert LATER not in str(rebooted.events(record)[2])
+
+
+def test_each_network_update_is_traced_once(host, store):
+    record = host.begin()
+    closed = store.workspaces.set_network(record.id, "red", time.time(), Narrowing(allow_internet_access=False))
+    host.begin(closed)
+    host.begin(closed)
+    host.round()
+    host.collector = trace_collector.TraceCollector(host.machine, store)
+    host.begin(closed)
+    store.workspaces.set_network(record.id, "red", time.time(), Narrowing(allow_out=["a.test"]))
+    host.end(record)
+    assert host.kinds(record) == ["create", "network", "network", "end"]
+    assert [fields["network"] for fields in host.events(record, "network")] == [
+        {"allow_internet_access": False},
+        {"allow_out": ["a.test"]},
+    ]
 
 
 def test_a_workspace_that_ended_before_its_claim_was_seen_has_a_trace(host):

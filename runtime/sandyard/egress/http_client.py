@@ -204,6 +204,8 @@ def describe_failure(host: str, error: Exception) -> str:
 @lru_cache(maxsize=2)
 def verifying_context(extra_ca: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
+    # As curl verifies, whichever Python this is: an intermediate may be trusted, and a company's older CA may be lax.
+    context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
     context.set_alpn_protocols(["http/1.1"])
     if extra_ca:
         # OpenSSL skips the text around certificates, but Python takes only ASCII.

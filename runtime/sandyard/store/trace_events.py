@@ -11,7 +11,7 @@ from sandyard.spec.base import Stored
 
 CREATE, END, DROPPED, COMMAND, EGRESS = "create", "end", "dropped", "command", "egress"
 RESUME, RESTORED, PAUSE, RESTART = "resume", "restored", "pause", "restart"
-FILE_WRITE, STDIN = "file_write", "stdin"
+FILE_WRITE, STDIN, NETWORK = "file_write", "stdin", "network"
 # Each generation of a workspace has a chain of its own, as its host cannot read what earlier hosts wrote.
 OPENING, CLOSING = (CREATE, RESUME), (END, PAUSE)
 NO_HASH = "0" * 64

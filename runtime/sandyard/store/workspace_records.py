@@ -151,7 +151,7 @@ class Workspaces:
         return self.change(workspace_id, {"ends_at": ends_at}, live_for(team, now) & Attr("ends_at").lte(ends_at))
 
     def set_network(self, workspace_id: str, team: str, now: float, network: Narrowing) -> Workspace | None:
-        return self.change(workspace_id, {"network": to_item(network)}, exists_for(team, now))
+        return self.change(workspace_id, {"network": to_item(network), "network_set_at": now}, exists_for(team, now))
 
     def kill(self, workspace_id: str, team: str, now: float) -> Workspace | None:
         def by_this_call(item: Item) -> bool:

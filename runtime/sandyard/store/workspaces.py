@@ -96,6 +96,7 @@ class Workspace(Claim):
     booking: str = ""
     pool_shard: int = 0
     was_warm: bool = False
+    network_set_at: float = 0  # by the last `update_network`
     origin: str | None = None  # the snapshot that its host started it from
     memory_lost: bool = False
 

@@ -11,7 +11,7 @@ from sandyard.host.traces.secret_values import SecretValues, has_lost_secrets
 from sandyard.host.traces.typed_lines import TypedLines
 from sandyard.spec.units import MIB
 from sandyard.store import trace_events
-from sandyard.store.trace_events import CLOSING, COMMAND, DROPPED, EGRESS, NO_HASH, OPENING, RESTART, RESTORED
+from sandyard.store.trace_events import CLOSING, COMMAND, DROPPED, EGRESS, NETWORK, NO_HASH, OPENING, RESTART, RESTORED
 from sandyard.store.trace_masking import Masker
 
 # Egress has an allowance of its own, or a guest could use the trace up and hide the commands that follow.
@@ -32,6 +32,7 @@ class Chain(BaseModel):
     last_hash: str = NO_HASH
     spent: dict[str, int] = Field(default_factory=lambda: {"sdk": 0, "egress": 0, "content": 0})
     is_restored: bool = False
+    network_set_at: float = 0
     ending: Entry | None = None
 
 
@@ -55,10 +56,14 @@ class ChainWriter:
                 self._chain.ending = self._chain.ending or entry
             elif entry.kind == RESTORED and self._chain.is_restored:
                 continue
+            elif entry.kind == NETWORK and entry.time <= self._chain.network_set_at:
+                continue  # a restarted agent has reported it again
             elif reason := self._why_dropped(entry):
                 dropped[reason] += _count(entry)
             else:
                 self._chain.is_restored |= entry.kind == RESTORED
+                if entry.kind == NETWORK:
+                    self._chain.network_set_at = entry.time
                 self._add(entry)
         for reason, count in dropped.items():
             self._seal(entries[-1].time, DROPPED, {"count": count, "reason": reason})

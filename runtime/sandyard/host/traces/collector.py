@@ -23,7 +23,18 @@ from sandyard.spec.settings import PlatformSettings
 from sandyard.spec.units import MIB
 from sandyard.store import trace_denials, trace_segments
 from sandyard.store.connect import STORE_ERRORS, Store
-from sandyard.store.trace_events import CLOSING, CREATE, DROPPED, END, OPENING, PAUSE, RESTART, RESTORED, RESUME
+from sandyard.store.trace_events import (
+    CLOSING,
+    CREATE,
+    DROPPED,
+    END,
+    NETWORK,
+    OPENING,
+    PAUSE,
+    RESTART,
+    RESTORED,
+    RESUME,
+)
 from sandyard.store.trace_feed import TraceFeed
 from sandyard.store.trace_segments import chain_name, split_chain_name
 from sandyard.store.traces import Traces
@@ -73,6 +84,7 @@ class TraceCollector:
         self._saved = self._file.read_text() if self._file.exists() else self._read_backup().model_dump_json()
         self._begun = set(_State.model_validate_json(self._saved).chains)
         self._restored: set[str] = set()
+        self._network_noted_at: dict[str, float] = {}
         self._lock = threading.Lock()
         self._feeds_lock = threading.Lock()  # held while a feed's file must not be deleted
 
@@ -92,6 +104,8 @@ class TraceCollector:
         if name not in self._begun and workspace.token and not workspace.has_paused:
             self._begin(workspace, self._store.settings.current())  # it ended before its claim was seen
         with self._lock:
+            if name in self._begun:
+                self._note_network(workspace, name)
             fields: dict[str, object] = {"generation": workspace.generation}
             if workspace.state == "ended":
                 fields |= {"reason": workspace.end_reason, "detail": workspace.end_detail}
@@ -100,6 +114,7 @@ class TraceCollector:
                 self._feed.emit(workspace.id, PAUSE, fields)
             self._begun.discard(name)
             self._restored.discard(name)
+            self._network_noted_at.pop(name, None)
 
     def note_restart(self, workspace: Workspace) -> None:
         assert workspace.restart
@@ -158,6 +173,14 @@ class TraceCollector:
                     return
                 self._begun.add(name)
             self._note_restore(workspace, name)
+            self._note_network(workspace, name)
+
+    def _note_network(self, workspace: Workspace, name: str) -> None:
+        """Traces `update_network`, at the time of the call. One made during a pause shows in the resume."""
+        if workspace.network_set_at > self._network_noted_at.get(name, workspace.running_since):
+            fields = {"network": workspace.network.model_dump(mode="json", exclude_defaults=True)}
+            if self._feed.emit(workspace.id, NETWORK, fields, at=workspace.network_set_at):
+                self._network_noted_at[name] = workspace.network_set_at
 
     def _note_restore(self, workspace: Workspace, name: str) -> None:
         """Whether memory survived is known only once the workspace is up."""
