@@ -4,7 +4,9 @@ import asyncio
 import gzip
 import os
 import ssl
+import time
 from contextlib import closing
+from http.client import IncompleteRead
 from unittest import mock
 
 import aiohttp
@@ -68,6 +70,30 @@ def test_a_reply_arrives_as_it_was_sent(guest):
 def test_what_cannot_be_passed_on_is_refused_with_the_remedy(guest, servers, headers):
     reply = guest.request("www.test", method="POST", body=b"0\r\n\r\n", headers=headers)
     assert (reply.status, REMEDY in reply.body.decode(), servers.requests) == (403, True, [])
+
+
+def test_large_downloads_arrive_whole_on_one_connection(guest, servers):
+    (servers.files / "large").write_bytes(content := os.urandom(9 * 2**20 + 7))
+    with closing(guest.http("www.test")) as client:
+        assert exchange(client, "/files/large").body == content
+        assert exchange(client, "/files/large", method="HEAD").body == b""
+        assert exchange(client, "/files/large", headers={"Range": "bytes=5-"}).body == content[5:]
+        assert exchange(client, "/files/large", headers={"Connection": "close"}).body == content
+
+
+def test_a_slow_reader_gets_all_of_a_download_whose_server_has_hung_up(guest):
+    with closing(guest.http("www.test")) as client:
+        client.request("GET", "/download?mib=12&declared=12&close")
+        reply, received = client.getresponse(), 0
+        while data := reply.read(2**16):
+            received += len(data)
+            time.sleep(0.002)
+    assert received == 12 * 2**20
+
+
+def test_a_download_that_is_cut_short_does_not_look_complete(guest):
+    with pytest.raises((IncompleteRead, ConnectionError, ssl.SSLError)):
+        guest.request("www.test", "/download?mib=6&declared=7&close")
 
 
 def test_a_refusal_reaches_a_client_that_sends_its_whole_body_first(guest):

@@ -195,7 +195,8 @@ class Servers:
         return web.Response(text=digest.hexdigest())
 
     async def _download(self, request):
-        response = web.StreamResponse()
+        declared = request.query.get("declared")
+        response = web.StreamResponse(headers={"Content-Length": str(int(declared) * 2**20)} if declared else {})
         await response.prepare(request)
         for _ in range(int(request.query["mib"])):
             await response.write(bytes(2**20))

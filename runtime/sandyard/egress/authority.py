@@ -14,6 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from sandyard.egress.tls_session import DirectSession
+
 _KEY_FILE = "ca-key.pem"
 _CA_LIFE = timedelta(days=20 * 365)
 _LEAF_LIFE = timedelta(days=30)
@@ -49,6 +51,7 @@ class Authority:
         now = datetime.now(UTC)
         if name not in self._contexts or self._contexts[name][1] < now:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.sslobject_class = DirectSession
             # In order of preference: HTTP/2 is chosen only for a client that offers nothing else, to tell it why not.
             context.set_alpn_protocols(["http/1.1", "h2"])
             with NamedTemporaryFile(dir=self._directory) as file:

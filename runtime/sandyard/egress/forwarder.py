@@ -69,7 +69,7 @@ class Forwarder:
         scrubber = key.scrubber if key else None
         if reply.status == HTTPStatus.SWITCHING_PROTOCOLS:
             return await websocket.carry(request, reply, self._client.detach(), turns, scrubber)
-        response = await relay(request, reply, turns, scrubber, window)
+        response = await relay(request, self._client, reply, turns, scrubber, window)
         await self._client.finish_upload()
         return response
 

@@ -19,6 +19,7 @@ from aiohttp.http import HttpProcessingError, StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 
 from sandyard.egress.limits import LINGER_SECONDS, READ_BUFFER, Limits
+from sandyard.egress.tls_session import DirectSession
 from sandyard.spec.egress_names import WEB_PORTS
 from sandyard.spec.units import KIB
 
@@ -98,11 +99,20 @@ class HttpClient:
         return await self._exchange(self._link, line, headers, body)
 
     @property
+    def has_tls(self) -> bool:
+        return self._tls is not None
+
+    @property
+    def is_sent(self) -> bool:
+        """Whether the whole of the last request has gone."""
+        return self._upload is None or (self._upload.done() and self._upload.result())
+
+    @property
     def is_upgraded(self) -> bool:
         return self._link is not None and self._link.upgraded
 
     def detach(self) -> ResponseHandler:
-        """Hands over the connection, after an upgrade."""
+        """Hands over the connection. The next request opens another."""
         link, self._link = self._link, None
         assert link is not None
         return link
@@ -123,9 +133,8 @@ class HttpClient:
         self._link = self._upload = None
 
     def _can_reuse(self, link: ResponseHandler) -> bool:
-        is_sent = self._upload is None or (self._upload.done() and self._upload.result())
         is_recent = time.monotonic() - self._used_at < _REUSE_SECONDS
-        return is_sent and is_recent and link.is_connected() and not link.should_close
+        return self.is_sent and is_recent and link.is_connected() and not link.should_close
 
     async def _connect(self) -> ResponseHandler:
         stream = await self._dial()
@@ -206,6 +215,7 @@ def verifying_context(extra_ca: str | None) -> ssl.SSLContext:
     context = ssl.create_default_context()
     # As curl verifies, whichever Python this is: an intermediate may be trusted, and a company's older CA may be lax.
     context.verify_flags = context.verify_flags & ~ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.sslobject_class = DirectSession
     context.set_alpn_protocols(["http/1.1"])
     if extra_ca:
         # OpenSSL skips the text around certificates, but Python takes only ASCII.

@@ -31,12 +31,16 @@ _H2_GOAWAY, _H2_ERROR = bytes.fromhex("07 00 00000000"), bytes.fromhex("00000000
 async def serve_http(connection: Connection, handler: Handler, tls: ssl.SSLContext | None) -> None:
     """Until the connection ends. Raises TimeoutError if no request comes."""
     loop = asyncio.get_running_loop()
-    protocol = _Server(connection, handler)
+    protocol, limits = _Server(connection, handler), connection.sender.shared.limits
+    # By default, a reader that is slow to take the end of its last reply would lose that after 30 seconds.
+    closing_seconds = limits.silent_seconds if tls else None
     try:
-        async with asyncio.timeout(connection.sender.shared.limits.opening_seconds):
+        async with asyncio.timeout(limits.opening_seconds):
             try:
                 # The transport gets a descriptor of its own, as it closes that whenever it likes.
-                await loop.connect_accepted_socket(lambda: protocol, connection.socket.dup(), ssl=tls)
+                await loop.connect_accepted_socket(
+                    lambda: protocol, connection.socket.dup(), ssl=tls, ssl_shutdown_timeout=closing_seconds
+                )
             except (ssl.SSLError, ConnectionError):
                 problem = f"the client broke off the TLS handshake, {_DISTRUSTING}"
                 connection.trace(denied("protocol", connection.with_remedy(problem)).verdict)
@@ -82,6 +86,8 @@ class _Server(web.RequestHandler):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
         self._stream = self.transport
+        assert self._stream
+        self._stream.set_write_buffer_limits(READ_BUFFER)  # uvloop would hold four times that for TLS
         session = transport.get_extra_info("ssl_object")
         if session and session.selected_alpn_protocol() == "h2":
             self._refuse_http2()

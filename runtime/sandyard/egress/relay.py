@@ -6,8 +6,8 @@ from http import HTTPStatus
 from aiohttp import StreamReader, web
 from multidict import CIMultiDict
 
-from sandyard.egress import headers
-from sandyard.egress.http_client import SERVER_ERRORS, Reply, write_head
+from sandyard.egress import download, headers
+from sandyard.egress.http_client import SERVER_ERRORS, HttpClient, Reply, write_head
 from sandyard.egress.ranges import Window
 from sandyard.egress.scrubber import Scrubber
 from sandyard.egress.turns import Turns
@@ -37,7 +37,12 @@ async def chunks_of(content: StreamReader, turns: Turns) -> AsyncIterator[bytes]
 
 
 async def relay(
-    request: web.BaseRequest, reply: Reply, turns: Turns, scrubber: Scrubber | None, window: Window | None
+    request: web.BaseRequest,
+    client: HttpClient,
+    reply: Reply,
+    turns: Turns,
+    scrubber: Scrubber | None,
+    window: Window | None,
 ) -> web.StreamResponse:
     content = reply.content
     if scrubber:
@@ -57,6 +62,10 @@ async def relay(
             await response.write_eof(scrubber.whole(body) if scrubber else body)
             return response
         request.writer.send_headers()
+        length = 0 if scrubber or "Transfer-Encoding" in reply.headers else response.content_length or 0
+        if length >= download.MIN_BYTES and client.has_tls and client.is_sent:
+            await download.copy_body(request, client.detach(), content, length, turns)
+            return response
         chunks = chunks_of(content, turns)
         chunks = _scrubbed(chunks, scrubber) if scrubber else chunks
         async for chunk in _within(chunks, window) if window else chunks:
