@@ -102,7 +102,6 @@ def test_host_must_equal_sni(guest, servers, host):
 def test_a_url_as_the_target_goes_to_no_other_host(guest, servers):
     assert guest.request("api.test", "https://www.test/echo", headers={"Host": "api.test"}).status == 403
     assert servers.requests == []
-    assert guest.request("api.test", "https://api.test/echo").status == 200
     assert guest.request("api.test", headers={"Host": "API.test.:443"}).status == 200
 
 

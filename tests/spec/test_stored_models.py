@@ -22,7 +22,7 @@ from tests.support.local_stack import REPOSITORY
 from tests.support.platform import make_settings
 
 CREDENTIALS = {
-    "api": {"host": "api.test", "secret": "a", "header": "x-key"},
+    "api": {"host": "api.test", "secret": "a", "header": "x-key", "only": ["GET /"]},
     "git": {"host": "git.test", "secret": "b", "basic_auth": {"user": "me"}},
     "app": {"github_app": {"secret": "c", "repos": ["a/b"], "permissions": {"contents": "read"}}},
 }

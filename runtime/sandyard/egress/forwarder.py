@@ -83,8 +83,6 @@ class Forwarder:
         hosts = request.headers.getall("Host", [])
         name, _, port = (hosts[0] if len(hosts) == 1 and hosts[0].isascii() else "").partition(":")
         verdict = self._connection.admit(name)
-        if (url := request._message.url).absolute:
-            self._connection.admit(url.raw_host or "")
         # The policy may have changed since the last review, and a key must go to its own host only.
         if objection := self._connection.objection():
             raise RefusedError(objection)

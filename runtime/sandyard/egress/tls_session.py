@@ -7,5 +7,5 @@ from operator import attrgetter
 class DirectSession(ssl.SSLObject):
     """Hands uvloop OpenSSL's own `read` and `write`, without the Python wrappers. It calls them for every record."""
 
-    read = property(attrgetter("_sslobj.read"))  # type: ignore[assignment]
-    write = property(attrgetter("_sslobj.write"))  # type: ignore[assignment]
+    read = property(attrgetter("_sslobj.read"))
+    write = property(attrgetter("_sslobj.write"))

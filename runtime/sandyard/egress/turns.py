@@ -29,7 +29,7 @@ class Turns:
     async def take(self) -> None:
         if not self.try_take():
             turn = asyncio.get_running_loop().create_future()
-            self.enqueue(lambda: turn.done() or turn.set_result(None))
+            self.enqueue(lambda: None if turn.done() else turn.set_result(None))
             await turn
 
     def _begin_next(self) -> None:
