@@ -23,7 +23,7 @@ from tests.support.platform import make_settings
 
 CREDENTIALS = {
     "api": {"host": "api.test", "secret": "a", "header": "x-key", "only": ["GET /"]},
-    "git": {"host": "git.test", "secret": "b", "basic_auth": {"user": "me"}},
+    "git": {"host": "git.test", "secret": "b", "basic_auth": {"user": "me"}, "only": ["GET /"]},
     "app": {"github_app": {"secret": "c", "repos": ["a/b"], "permissions": {"contents": "read"}}},
 }
 
@@ -91,7 +91,11 @@ def test_a_stored_value_is_still_checked():
     ("section", "value", "typo"),
     [
         ("credentials", {"api": CREDENTIALS["api"] | {"onyl": "GET /"}}, "onyl"),
-        ("credentials", {"git": CREDENTIALS["git"] | {"basic_auth": {"user": "me", "usr": "me"}}}, "usr"),
+        (
+            "credentials",
+            {"git": CREDENTIALS["git"] | {"basic_auth": {"user": "me", "usr": "me"}, "only": ["GET /"]}},
+            "usr",
+        ),
         ("data", {"traces": {"kep": "7d"}}, "kep"),
     ],
 )
