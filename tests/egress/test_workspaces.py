@@ -132,8 +132,11 @@ def test_uv(box, servers):
     )
 
 
-def test_the_agent_fills_the_other_trust_stores_and_sudo_keeps_the_variables(box):
+def test_the_agents_own_interpreter_can_write_chromiums_store(box):
     assert box.run("stat -c %U ~/.pki ~/.pki/nssdb/cert9.db") == "user\nuser\n"
+
+
+def test_javas_store_is_there_and_sudo_keeps_the_variables(box):
     assert "sandyard proxy root" in box.run("grep -ao 'sandyard proxy root' /usr/local/share/sandyard/cacerts")
     assert box.run("visudo -cq; sudo -u user printenv NODE_EXTRA_CA_CERTS", user="root").endswith(".crt\n")
 
