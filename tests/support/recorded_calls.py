@@ -18,6 +18,7 @@ EXPLAINED = [
     ("host", ["s3:ListBucket"], "without it, S3 says that a missing snapshot is forbidden, and not that it is missing"),
     ("tick", ["lambda:InvokeFunction"], "it wakes itself when traffic wakes a workspace that no host has room for"),
     ("tick", ["ec2:GetConsoleOutput"], "only for a host that is slow to register, as test_launches.py shows"),
+    ("tick", ["autoscaling:DescribeScalingActivities"], "only then, or while the group is short of hosts"),
     ("ami-start", ["imagebuilder:GetImagePipeline", "iam:CreateServiceLinkedRole"], "AWS checks them behind a start"),
     ("api|tick|ami-start", LOGGING, "Lambda writes a function's output with its role"),
     ("host", LOGGING, "the AMI's log shipper, which test_host_log_shipping.py runs"),
