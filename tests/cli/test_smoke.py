@@ -24,6 +24,13 @@ def test_by_itself_it_picks_a_web_host_that_gets_no_key():
     assert [allowed_url(POLICY, team, None) for team in ("red", "blue")] == ["http://docs.test", None]
 
 
+def test_it_prefers_the_mirror_where_the_team_may_reach_that():
+    mirror = "http://deb.a.test/debian"
+    assert allowed_url(POLICY, "blue", None, mirror) == mirror
+    assert allowed_url(POLICY, "red", None, "http://elsewhere.test/debian") == "http://docs.test"
+    assert allowed_url(POLICY, "blue", None, "https://api.test/debian") is None
+
+
 @pytest.mark.parametrize("url", ["https://elsewhere.test", "docs.test", "http://docs.test/$(id)"])
 def test_a_url_that_could_not_work_is_refused_before_anything_is_made(url):
     with pytest.raises(CliError, match="--url: "):

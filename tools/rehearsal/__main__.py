@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandyard.builder.errors import BuildError
+from sandyard.cli.launch_failures import launch_notes
 from sandyard.local.errors import CloudError
 from sandyard.spec.mirror_detection import detect_mirrors
 from tools.emulated_host import disks
@@ -71,7 +72,8 @@ def run_smoke_test(project: Project) -> None:
 def problems_in(project: Project) -> list[str]:
     status = json.loads(project.output("sandyard", "status", "--json"))
     failed_builds = [project.output("sandyard", "image", "logs", image) for image in status["failed"]]
-    return [*(problem for host in status["hosts"] for problem in host["problems"]), *failed_builds]
+    failed_boots = launch_notes(status["launches"])
+    return [*failed_boots, *(problem for host in status["hosts"] for problem in host["problems"]), *failed_builds]
 
 
 def keep_journal(host: Instance, file: Path) -> None:

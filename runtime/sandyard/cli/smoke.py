@@ -25,7 +25,8 @@ def smoke(
     team: TeamOption = None,
     image: Annotated[str | None, typer.Option(help="It needs curl.", show_default="the team's first")] = None,
     url: Annotated[
-        str | None, typer.Option(help="One that the team may fetch.", show_default="the first host in its groups")
+        str | None,
+        typer.Option(help="One that the team may fetch.", show_default="its Debian mirror, or a granted host"),
     ] = None,
     wait: Annotated[int, typer.Option(min=0, max=7200, help="Seconds to wait for a host and the image.")] = 1800,
 ) -> None:
@@ -39,7 +40,7 @@ def smoke(
     images = settings.teams[team].images
     if (image := image or next(iter(images), "")) not in images:
         raise CliError(f"team {team} has no image {image!r}; it has: {', '.join(images) or 'none'}")
-    url = allowed_url(settings.egress, team, url)
+    url = allowed_url(settings.egress, team, url, settings.debian_mirror)
     with _passing_key(store, team, wait + _KEY_SECONDS) as key:
         os.environ.update(sdk_addresses(deployed), E2B_API_KEY=key)
         try:

@@ -33,12 +33,17 @@ class StepFailedError(Exception):
     """Says what went wrong, and where to look."""
 
 
-def allowed_url(policy: EgressPolicy, team: str, given: str | None) -> str | None:
-    """Never a credential's host unless asked, since that would use a real key."""
+def allowed_url(policy: EgressPolicy, team: str, given: str | None, mirror: str | None = None) -> str | None:
+    """A URL that the team may fetch: the one given, or else its Debian mirror, or else a host in its groups.
+
+    It is never a credential's host unless asked, since that would use a real key.
+    """
     grantee = Grantee("team", team)
     if given is None:
         rules = [grant.rule for grant in policy.grants(grantee) if not grant.is_credential]
         keyed = {grant.rule.pattern for grant in policy.grants(grantee) if grant.is_credential}
+        if mirror and endpoint_of(mirror)[0] not in keyed and decide(policy, grantee, *endpoint_of(mirror)).allowed:
+            return mirror  # it is known to answer on this scheme, which a bare host name is not
         names = (rule for rule in rules if "*" not in rule.pattern and rule.pattern not in keyed)
         schemes = {None: "https", HTTPS_PORT: "https", HTTP_PORT: "http"}
         return next((f"{schemes[rule.port]}://{rule.pattern}" for rule in names if rule.port in schemes), None)
