@@ -47,7 +47,8 @@ def run() -> dict[str, Any]:
     print(f"A command's p95 beside a neighbour (target: at most {TARGET} times the quiet one)")
     with echoing_api(stack.cloud), Sandbox.create(timeout=3600) as box:
         for name, abuse in ABUSES.items():
-            quiet, beside = [], []
+            quiet: list[float] = []
+            beside: list[float] = []
             with Sandbox.create(timeout=3600) as neighbour:
                 assert len({stack.store.workspaces.get(each.sandbox_id).host for each in (box, neighbour)}) == 1
                 for _ in range(ROUNDS):

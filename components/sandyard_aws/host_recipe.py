@@ -6,7 +6,7 @@ import re
 import shlex
 import ssl
 from functools import cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -169,7 +169,7 @@ class HostRecipe(Written):
         config: dict[str, Any] = {
             "allow_public_ssh_keys": False,
             "mounts": [["ephemeral0"]],  # or cloud-init would take the instance storage for /mnt
-            "write_files": [{"path": str(path), "content": content} for path, content in files.items()],
+            "write_files": [{"path": _as_posix(path), "content": content} for path, content in files.items()],
             "runcmd": [f"systemctl enable --now --no-block {_SETUP_UNIT}"],
         }
         if self.apt_mirror:
@@ -214,6 +214,7 @@ def _templates() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
+        finalize=_as_posix,
         trim_blocks=True,
         keep_trailing_newline=True,
         comment_start_string="{##",  # bash has ${#array[@]}
@@ -234,6 +235,11 @@ def _templates() -> jinja2.Environment:
         runtime_dir=machine.run_dir.relative_to("/run"),
     )
     return environment
+
+
+def _as_posix(value: object) -> object:
+    """A path as a host writes it, even when the deployer's machine runs Windows."""
+    return value.as_posix() if isinstance(value, PurePath) else value
 
 
 def _yaml(document: dict[str, Any]) -> str:

@@ -5,6 +5,7 @@ import re
 import shutil
 import ssl
 import subprocess
+from pathlib import Path, PureWindowsPath
 from unittest.mock import ANY
 
 import pytest
@@ -12,6 +13,7 @@ import yaml
 from pydantic import ValidationError
 
 from sandyard.spec.host import AGENT, HOST_PROCESSES, HostConfig
+from sandyard_aws import host_recipe
 from sandyard_aws.host_recipe import FirecrackerRelease, HostRecipe, RecipeTooLargeError, installed_files
 
 HOST = HostConfig(
@@ -174,3 +176,14 @@ def test_only_the_agent_is_root_and_it_shares_the_machines_mounts(process):
         assert confined == []
     else:
         assert {f"User=sandyard-{process.name}", "NoNewPrivileges=yes", "ProtectSystem=strict"} <= set(confined)
+
+
+def test_a_deployer_on_windows_writes_the_same_recipe(monkeypatch):
+    def on_windows(value):
+        return PureWindowsPath(value) if isinstance(value, Path) else value
+
+    expected, templates = HostRecipe().user_data(HOST, "g"), host_recipe._templates()
+    monkeypatch.setattr(host_recipe, "CONFIG_DIR", on_windows(host_recipe.CONFIG_DIR))
+    for name, value in list(templates.globals.items()):
+        monkeypatch.setitem(templates.globals, name, on_windows(value))
+    assert HostRecipe().user_data(HOST, "g") == expected

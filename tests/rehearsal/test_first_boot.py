@@ -173,7 +173,7 @@ def test_a_host_without_kvm_registers_as_unfit_and_says_why(host):
 
 def test_smoke_reaches_the_api_over_tls_and_is_told_what_it_waits_for(host):
     assert host.outputs["apiUrl"].startswith("https://")
-    assert "is being built" in host.project.output("sandyard", "smoke", "--wait", "0")
+    assert "new hosts are failing to start" in host.project.output("sandyard", "smoke", "--wait", "0")
 
 
 def test_the_bundle_installs_debians_packages_though_the_machine_trusts_no_debian_key(host):
