@@ -70,9 +70,7 @@ def join(address: str) -> None:
     )
     _forbid_metadata()
     with linux.in_network(vpc):
-        linux.ip(f"link set {link} up", f"route replace {address}/32 dev {link} src {ROUTER}")
-        # This route outlasts the link, so that what is sent to a host that has gone does not leave through the NAT.
-        linux.ip(f"route replace unreachable {address}/32 metric 1")
+        _route_to(address, link)
     os.close(vpc)
 
 
@@ -84,8 +82,14 @@ def tap_to(network: int, address: str) -> Iterator[int]:
         with linux.in_network(network):
             device = stack.enter_context(open("/dev/net/tun", "r+b", buffering=0))
             fcntl.ioctl(device, _TUNSETIFF, struct.pack("16sH22x", link.encode(), _TAP_WITH_OFFLOADS))
-            linux.ip(f"link set {link} up", f"route replace {address}/32 dev {link} src {ROUTER}")
+            _route_to(address, link)
         yield device.fileno()
+
+
+def _route_to(address: str, link: str) -> None:
+    linux.ip(f"link set {link} up", f"route replace {address}/32 dev {link} src {ROUTER}")
+    # This route outlasts the link, so that what is sent to a host that has gone does not leave through the NAT.
+    linux.ip(f"route replace unreachable {address}/32 metric 1")
 
 
 def set_route_out(present: bool) -> None:
