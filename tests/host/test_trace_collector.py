@@ -70,6 +70,17 @@ def test_a_trace_and_its_masks_go_on_after_a_reboot_of_the_host(host, store):
     assert LATER not in str(rebooted.events(record)[2])
 
 
+def test_an_ending_is_owed_until_it_is_in_s3(host):
+    record = host.begin()
+    host.round()
+    assert not host.collector.has_unsent_endings()
+    host.collector.end(host.kill(record))
+    host.collector.round(settle_seconds=600)
+    assert host.collector.has_unsent_endings()
+    host.round()
+    assert (host.collector.has_unsent_endings(), host.kinds(record)) == (False, ["create", "end"])
+
+
 def test_each_network_update_is_traced_once(host, store):
     record = host.begin()
     closed = store.workspaces.set_network(record.id, "red", time.time(), Narrowing(allow_internet_access=False))

@@ -151,6 +151,7 @@ class Agent:
             claimed=len(claimed),
             claimed_mib=sum(record.memory_mib for record in claimed),
             claimed_disk_mib=sum(record.disk_mib for record in claimed),
+            has_unsent_traces=bool(self._traces.has_unsent_endings()),
             demand=self._demand.measure(self._reconciler.records, self._actions.refill_seconds, time.time()),
             ready_at=ready_at,
             last_used_at=self._last_used_at,

@@ -40,6 +40,7 @@ class HostReport(Stored):
     claimed: int = 0  # builds too
     claimed_mib: int = 0
     claimed_disk_mib: int = 0
+    has_unsent_traces: bool = False
     demand: dict[str, Demand] = {}  # by image
     ready_at: float | None = None
     last_used_at: float = 0
@@ -103,6 +104,7 @@ class Host(HostReport):
             and self.claimed == 0
             and not any(self.warm.values())
             and not self.build
+            and not self.has_unsent_traces
         )
 
     def is_relaying(self, now: float) -> bool:

@@ -85,6 +85,8 @@ class TraceCollector:
         self._begun = set(_State.model_validate_json(self._saved).chains)
         self._restored: set[str] = set()
         self._network_noted_at: dict[str, float] = {}
+        # By the monotonic clock. An earlier agent may have ended a trace just before this one began.
+        self._last_ended_at, self._sent_until = time.monotonic_ns(), 0
         self._lock = threading.Lock()
         self._feeds_lock = threading.Lock()  # held while a feed's file must not be deleted
 
@@ -112,9 +114,14 @@ class TraceCollector:
                 self._feed.emit(workspace.id, END, fields, at=workspace.ended_at)
             else:
                 self._feed.emit(workspace.id, PAUSE, fields)
+            self._last_ended_at = time.monotonic_ns()
             self._begun.discard(name)
             self._restored.discard(name)
             self._network_noted_at.pop(name, None)
+
+    def has_unsent_endings(self) -> bool:
+        """Whether the end of some trace is not in S3 yet. Until it is, the host must not be terminated."""
+        return self._last_ended_at > self._sent_until
 
     def note_restart(self, workspace: Workspace) -> None:
         assert workspace.restart
@@ -210,6 +217,7 @@ class TraceCollector:
             self._save(state)
             self._inbox.discard_read(state.positions)
         self._upload(state)
+        self._sent_until = settled
         return reading.is_all
 
     def _try_round(self, settle_seconds: float = SETTLE_SECONDS) -> bool:
