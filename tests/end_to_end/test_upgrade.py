@@ -20,6 +20,7 @@ def follow_the_changelog(stack):
     """The upgrade steps of CHANGELOG.md, in its order. A change that adds a step there adds it here."""
     stack.install_working_tree()
     stack.pulumi("config", "set", "--path", "sandyard:ingress.tls", "off")
+    stack.pulumi("config", "set", "--path", "sandyard:credentials.demo-api.only[0]", "* /**")
     stack.up()
 
 
@@ -76,7 +77,7 @@ def test_all_that_the_last_release_stored_works_after_an_upgrade(tmp_path, monke
         running.commands.send_stdin(process.pid, "alive\n")
         assert output(running, "until [ -s heard ]; do sleep 0.1; done; cat heard") == "alive"
         running.pause()
-        # The embedded cloud ends a drained host without a shutdown, so it is held until it has sent this trace.
+        # That release's hosts count as drained before they have sent a trace's end, so this one is held until it has.
         eventually(lambda: "is paused" in stack.sandyard("trace", running.sandbox_id, "--verify").stdout)
         Sandbox.kill(last_to_leave.sandbox_id)
         fleet.ticking_until(lambda: old_host.id not in fleet.instances())
