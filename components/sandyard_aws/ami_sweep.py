@@ -1,5 +1,8 @@
 """Makes `pulumi destroy` delete a pipeline's AMIs and their snapshots."""
 
+import json
+from collections.abc import Sequence
+
 import pulumi
 import pulumi_aws as aws
 
@@ -19,6 +22,23 @@ def sweep_on_destroy(owner: Component, recipe: str, pointers: str) -> aws.lambda
         grant="delete-amis",
         statements=_statements(owner, recipe, pointers),
         event={"recipe": recipe, "pointers": pointers, "tag": AMI_TAG},
+    )
+
+
+def cancel_builds_on_destroy(
+    owner: Component, sweep: aws.lambda_.Invocation, recipe: str, used: Sequence[pulumi.Resource]
+) -> aws.lambda_.Invocation:
+    """Stops running builds before what they use is deleted.
+
+    A build outlives its pipeline. One that ended during a destroy would write the deleted parameter again, and the
+    sweep would then leave every AMI.
+    """
+    return aws.lambda_.Invocation(
+        f"{owner.name}-ami-cancel",
+        function_name=sweep.function_name,
+        input=json.dumps({"recipe": recipe, "only_cancel": True}),
+        lifecycle_scope="CRUD",
+        opts=owner.child(depends_on=list(used)),
     )
 
 

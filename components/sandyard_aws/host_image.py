@@ -11,7 +11,7 @@ import pulumi_aws as aws
 from pulumi_aws import imagebuilder
 
 from sandyard_aws import iam
-from sandyard_aws.ami_sweep import AMI_TAG, sweep_on_destroy
+from sandyard_aws.ami_sweep import AMI_TAG, cancel_builds_on_destroy, sweep_on_destroy
 from sandyard_aws.component import Component
 from sandyard_aws.deploy_function import invoke_on_deploy
 from sandyard_aws.host_recipe import HostRecipe
@@ -65,6 +65,8 @@ class HostImage(Component):
         self.distribution = self._distribution()
         # Image Builder's roles may write only below /aws/imagebuilder/, and would make groups that stay for ever.
         self.log_group = log_group(self, "ami-build", f"/aws/imagebuilder/{self._family}")
+        used = [self.pointer, self.infrastructure, self.log_group]
+        cancel_builds = cancel_builds_on_destroy(self, self.sweep, self._family, used)
         self.pipeline = imagebuilder.ImagePipeline(
             f"{name}-host",
             image_recipe_arn=self.recipe.arn,
@@ -80,7 +82,7 @@ class HostImage(Component):
                 # The default would skip the build, and so the patches, until the parent changed.
                 pipeline_execution_start_condition="EXPRESSION_MATCH_ONLY",
             ),
-            opts=self.child(),
+            opts=self.child(depends_on=[cancel_builds]),
         )
         self.first_build = self._start_first_build(args.build_after)
         self.lifecycle_policy = self._lifecycle_policy()

@@ -69,3 +69,28 @@ def test_the_pointer_goes_first_and_the_permissions_last(prod):
     assert prod.one("Function", "sandyard-ami-sweep").waits_for(
         prod.one("RolePolicy", "sandyard-ami-sweep-delete-amis")
     )
+
+
+def test_a_destroy_stops_builds_after_the_pipeline_and_before_what_they_use(prod):
+    cancel = prod.one("Invocation", "sandyard-ami-cancel")
+    assert cancel["functionName"] == prod.one("Invocation", "sandyard-ami-sweep")["functionName"]
+    assert (cancel["lifecycleScope"], json.loads(cancel["input"])["recipe"]) == (
+        "CRUD",
+        prod.one("ImageRecipe")["name"],
+    )
+    assert prod.one("ImagePipeline").waits_for(cancel)
+    assert cancel.waits_for(prod.one("Parameter"))
+    assert cancel.waits_for(prod.one("InfrastructureConfiguration"))
+
+
+def test_stopping_builds_waits_for_them_and_deletes_nothing(prod, account, monkeypatch):
+    monkeypatch.setattr("boto3.Session", lambda: account)
+    event = json.loads(prod.one("Invocation", "sandyard-ami-cancel")["input"]) | {"recipe": RECIPE}
+    assert sweep_amis.handler(event | {"tf": {"action": "create"}}, None) == {"deleted": []}
+
+    for state in ("TESTING", "CANCELLED"):
+        account.imagebuilder.add_response("list_images", {"imageVersionList": [version(RECIPE)]})
+        account.imagebuilder.add_response("list_image_build_versions", {"imageSummaryList": [build(1, state)]})
+        if state == "TESTING":
+            account.imagebuilder.add_response("cancel_image_creation", {})
+    assert sweep_amis.handler(event | {"tf": {"action": "delete"}}, None) == {"deleted": []}

@@ -12,6 +12,9 @@ def handler(event: dict[str, Any], _context: object) -> dict[str, list[str]]:
         return {"deleted": []}
     import boto3  # not on every `pulumi up`
 
+    if event.get("only_cancel"):
+        cancel_builds(boto3.Session().client("imagebuilder"), event["recipe"])
+        return {"deleted": []}
     return {"deleted": sweep(boto3.Session(), event["recipe"], event["pointers"], event["tag"])}
 
 
@@ -23,19 +26,22 @@ def sweep(session: Any, recipe: str, pointers: str, tag: str) -> list[str]:
     return _delete_amis(session.client("ec2"), tag, recipe)
 
 
-def _delete_builds(builder: Any, recipe: str) -> None:
-    """One that is running would yet make an AMI. The function's timeout bounds the wait."""
+def cancel_builds(builder: Any, recipe: str) -> dict[str, str]:
+    """Returns every build's state once none is running. The function's timeout bounds the wait."""
     cancelled: set[str] = set()
     while True:
         states = _build_states(builder, recipe)
         running = {arn for arn, state in states.items() if state in _BUILDING}
         if not running:
-            break
+            return states
         for arn in running - cancelled:
             builder.cancel_image_creation(imageBuildVersionArn=arn)
             cancelled.add(arn)
         time.sleep(POLL_SECONDS)
-    for arn, state in states.items():
+
+
+def _delete_builds(builder: Any, recipe: str) -> None:
+    for arn, state in cancel_builds(builder, recipe).items():
         if state != "DELETED":
             builder.delete_image(imageBuildVersionArn=arn)
 
