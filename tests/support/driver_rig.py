@@ -48,8 +48,9 @@ class Rig:
         return workspace_id
 
     def capture(self, workspace_id, *, memory=True, resume=True):
+        """As for a snapshot or, without `resume`, for a pause."""
         folder = self.host.new_folder()
-        self.driver.capture(workspace_id, folder, memory=memory, resume=resume)
+        self.driver.capture(workspace_id, folder, memory=memory, resume=resume, force=not resume)
         return folder
 
     def copy_of_source(self):

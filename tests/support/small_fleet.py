@@ -59,7 +59,7 @@ class TextMachines:
     def thaw(self, workspace_id):
         self.frozen.discard(workspace_id)
 
-    def capture(self, workspace_id, into, *, memory, resume):
+    def capture(self, workspace_id, into, *, memory, resume, force=False):
         self._check("capture")
         self.frozen |= set() if resume else {workspace_id}
         self._check("capture, once frozen")

@@ -89,7 +89,8 @@ class Checkpointing:
     def _draft(self, record: Workspace, capture: Capture, memory: bool) -> None:
         size = record.memory_mib * MIB if memory and self.driver.fingerprint else 0  # the disk is a reflink
         with self.space.reserve(size, self.cache), self.cache.draft(snapshot_of(capture.id), record.origin) as folder:
-            self.driver.capture(record.id, folder, memory=memory, resume=capture.kind != "pause")
+            is_pause = capture.kind == "pause"
+            self.driver.capture(record.id, folder, memory=memory, resume=not is_pause, force=is_pause)
 
     def _describe(self, record: Workspace, capture: Capture) -> Checkpoint:
         return Checkpoint(

@@ -108,13 +108,15 @@ def test_a_boot_that_fails_leaves_the_disk_as_it_was(rig):
 
     assert (drive.stat().st_ino, drive.stat().st_mtime_ns) == (before.st_ino, before.st_mtime_ns)
     rig.assert_holds_only(stopped=[workspace])
-    assert os.listdir(rig.host.path(rig.capture(workspace))) == [ROOT_DRIVE]
+    with pytest.raises(DriverError, match="is not running"):
+        rig.capture(workspace)
+    assert os.listdir(rig.host.path(rig.capture(workspace, resume=False))) == [ROOT_DRIVE]
     rig.driver.stop(workspace)
     rig.assert_holds_only()
 
 
 def test_a_rescue_mounts_a_copy_of_another_workspaces_disk(rig):
-    snapshot = rig.capture(stopped_with_work(rig))
+    snapshot = rig.capture(stopped_with_work(rig), resume=False)
     before = (rig.host.path(snapshot) / ROOT_DRIVE).stat().st_mtime_ns
 
     assert rig.driver.start("rescue", IMAGE, None, rig.source, True, snapshot) is False
@@ -127,7 +129,7 @@ def test_a_rescue_mounts_a_copy_of_another_workspaces_disk(rig):
 
 @only(REAL)
 def test_a_rescue_of_a_disk_that_does_not_mount_says_so_and_offers_the_device(rig):
-    snapshot = rig.capture(stopped_with_work(rig))
+    snapshot = rig.capture(stopped_with_work(rig), resume=False)
     damage(rig.host.path(snapshot) / ROOT_DRIVE)
 
     rig.driver.start("rescue", IMAGE, None, rig.source, False, snapshot)
@@ -136,9 +138,11 @@ def test_a_rescue_of_a_disk_that_does_not_mount_says_so_and_offers_the_device(ri
 
 
 @only(STAND_IN, REAL)
-def test_a_guest_whose_flush_fails_is_paused_all_the_same(rig):
+def test_a_guest_whose_flush_fails_is_paused_all_the_same_but_gives_no_snapshot(rig):
     workspace = rig.start()
     rig.output(workspace, f"{WORK} && sudo mount --bind /bin/false /.sandyard/bin/busybox")
+    with pytest.raises(DriverError, match="did not flush"):
+        rig.capture(workspace)
 
     snapshot = rig.capture(workspace, resume=False)
 

@@ -52,12 +52,13 @@ class Driver(Protocol):
     def reboot(self, workspace_id: str, image: ImageSpec, trusted_ca: str | None) -> None:
         """Boot the disk of a `stopped` workspace, as `start` would. If that fails, the disk is as it was."""
 
-    def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool) -> None:
+    def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
         """Add a snapshot of this moment to the folder. Its disk alone holds every write that was acknowledged before.
 
         Without `resume` the workspace stays frozen, and can be captured again. A failed capture leaves it as it was.
         Saving a microVM's memory ends the connections to its agent, but no process.
-        A `stopped` workspace gives its disk alone. Without `resume`, one that cannot be frozen is stopped for this.
+        With `force` the guest cannot make it fail: one that does not flush its disk is captured as it is, one that
+        cannot be frozen is stopped, and a `stopped` one gives its disk alone.
         """
 
     def thaw(self, workspace_id: str) -> None:

@@ -81,6 +81,9 @@ class BaseDriver(ABC):
     def _save_memory(self, cell: Cell, into: Path) -> None:
         """Of a frozen workspace."""
 
+    def _flush(self, cell: Cell, force: bool) -> None:  # noqa: B027 - a container's disk is flushed by its host
+        """Ask the guest to write its caches to the disk. With `force`, its failing to is no error."""
+
     @as_driver_errors()
     def open(self) -> None:
         for root in (self.machine.run_dir, self.machine.data_dir):
@@ -138,17 +141,17 @@ class BaseDriver(ABC):
             self._start_machine(workspace_id, image, trusted_ca, self._kept.folder(workspace_id), False, None)
 
     @as_driver_errors()
-    def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool) -> None:
+    def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
         with self._turns.take(workspace_id):
             if cell := self._ledger.get(workspace_id):
                 try:
-                    self._capture_machine(cell, into, memory and not cell.rescue_drive.exists(), resume)
+                    self._capture_machine(cell, into, memory and not cell.rescue_drive.exists(), resume, force)
                     return
                 except _FreezeError as error:
-                    if resume and cell.cgroup.is_populated():
+                    if not force:
                         raise
                     self._halt(workspace_id, cell, f"it could not be frozen for a checkpoint: {error}")
-            if workspace_id not in self.stopped():
+            if not force or workspace_id not in self.stopped():
                 raise DriverError(f"workspace {workspace_id} is not running")
             disks.reflink(self._kept.folder(workspace_id) / ROOT_DRIVE, into / ROOT_DRIVE)
 
@@ -230,11 +233,12 @@ class BaseDriver(ABC):
                 mounts.flush(cell.mount_point)
         self._ledger.remove(workspace_id, cell)
 
-    def _capture_machine(self, cell: Cell, into: Path, memory: bool, resume: bool) -> None:
+    def _capture_machine(self, cell: Cell, into: Path, memory: bool, resume: bool, force: bool) -> None:
         cell.capturing.touch()
         try:
             try:
                 if not cell.frozen.exists():
+                    self._flush(cell, force)
                     self._freeze(cell)
             except (DriverError, OSError) as error:
                 raise _FreezeError(str(error)) from error

@@ -74,6 +74,14 @@ class FirecrackerDriver(BaseDriver):
             raise DriverError(str(error)) from error
         _keep_as_last_saved(jail.cell, source)
 
+    def _flush(self, cell: Cell, force: bool) -> None:
+        try:
+            microvm.flush(self._jail(cell))
+        except (AgentError, DriverError) as error:
+            if not force:
+                raise
+            log.warning("Capturing cell %s without a flush: %s", cell.index, error)
+
     def _freeze(self, cell: Cell) -> None:
         microvm.pause(self._jail(cell))
 

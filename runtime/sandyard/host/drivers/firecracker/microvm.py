@@ -1,6 +1,5 @@
 """Booting a microVM, saving it and restoring it."""
 
-import logging
 import os
 import time
 from collections.abc import Mapping
@@ -18,8 +17,6 @@ from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MEMORY, SH
 from sandyard.host.network.slots import TAP, VM_MAC
 from sandyard.spec.image import Resources
 from sandyard.spec.units import GIB, MIB
-
-log = logging.getLogger(__name__)
 
 BOOT_SECONDS = 300
 RESTORE_SECONDS = 180
@@ -86,13 +83,12 @@ def load(jail: Jail) -> None:
     jail.expose_vsock()
 
 
+def flush(jail: Jail) -> None:
+    if client.run(jail.cell.agent_socket, _SYNC, user="root", cwd="/", timeout=FLUSH_SECONDS).exit_code:
+        raise DriverError(f"the guest did not flush its disk within {FLUSH_SECONDS} s")
+
+
 def pause(jail: Jail) -> None:
-    """The guest is asked to flush its disk first, and cannot refuse the pause by failing to."""
-    try:
-        if client.run(jail.cell.agent_socket, _SYNC, user="root", cwd="/", timeout=FLUSH_SECONDS).exit_code:
-            log.warning("The guest in cell %s failed to flush its disk", jail.cell.index)
-    except AgentError as error:
-        log.warning("The guest in cell %s did not flush its disk: %s", jail.cell.index, error)
     jail.call("PATCH", "/vm", {"state": "Paused"})
 
 
