@@ -51,16 +51,20 @@ def test_nothing_is_lost_over_rounds_of_capture_and_start(rig):
     rig.assert_holds_only(workspace)
 
 
-def test_the_disk_alone_holds_every_write_and_grows_to_the_size_asked_for(rig):
+def test_the_disk_alone_holds_every_write(rig):
     workspace = rig.start()
     written = rig.output(workspace, "head -c 1M /dev/urandom >file; md5sum file")
 
     snapshot = rig.capture(workspace, memory=False)
 
     assert os.listdir(rig.host.path(snapshot)) == [ROOT_DRIVE]
+    assert rig.output(rig.start(snapshot, restored=False), "md5sum file") == written
+
+
+def test_a_new_filesystem_grows_to_the_size_asked_for_and_no_disk_shrinks(rig):
     larger = IMAGE.model_copy(update={"resources": Resources(cpus=1, memory=256 * MIB, disk=3 * GIB)})
-    booted = rig.start(snapshot, restored=False, image=larger)
-    assert rig.output(booted, "md5sum file") == written
+    booted = rig.start(rig.host.snapshot_of(IMAGE), restored=False, image=larger)
+
     assert 2.8 * GIB < int(rig.output(booted, "df -B1 --output=size / | tail -1")) <= 3 * GIB
     with pytest.raises(DriverError, match=r"needs 3072 MiB, and its resources\.disk is 1024 MiB"):
         rig.start(rig.capture(booted, memory=False))
