@@ -79,12 +79,15 @@ def copy_of_key(key: Any, memo: dict[int, Any]) -> Any:
 for owner, name, replacement in (
     (moto.s3.models, "tempfile", SimpleNamespace(SpooledTemporaryFile=ObjectContent)),
     (moto.s3.models.FakeKey, "__deepcopy__", copy_of_key),
+    # Freeing a key's versions calls this on each, which moto's delete markers lack. A destroy then fails.
+    (moto.s3.models.FakeDeleteMarker, "dispose", lambda _marker: None),
     # Worked out again for every request, the first by listing a directory.
     (moto.backends, "list_of_moto_modules", functools.partial(iter, list(moto.backends.list_of_moto_modules()))),
     (moto.core.responses, "method_names_from_class", functools.cache(method_names_from_class)),
     # Every one ever made is kept, for a dashboard.
     (Item, "instances_tracked", deque(maxlen=0)),
     (moto.s3.models.FakeKey, "instances_tracked", deque(maxlen=0)),
+    (moto.s3.models.FakeDeleteMarker, "instances_tracked", deque(maxlen=0)),
     (moto.s3.models.FakeMultipart, "instances_tracked", deque(maxlen=0)),
 ):
     setattr(owner, name, replacement)
