@@ -8,12 +8,10 @@ from typing import Any
 import pulumi
 import pulumi_aws as aws
 
-from sandyard.spec.address_plan import ZONE_LETTERS, plan_zone
+from sandyard.spec.address_plan import ZONE_LETTERS, ZONES_WITHOUT_VPC_ORIGINS, plan_zone
 from sandyard_aws.component import Component
 
 ANYWHERE = "0.0.0.0/0"
-# By id, since each account has its own names for a region's zones.
-ZONES_WITHOUT_VPC_ORIGINS = ("use1-az3", "usw1-az2", "apne1-az3", "apne2-az1", "cac1-az3")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -37,7 +37,9 @@ def offerings(*zones):
     return {"InstanceTypeOfferings": [{"Location": f"us-east-1{zone}"} for zone in zones]}
 
 
+PLAN = {"accountId": "111122223333", "accountPlanType": "PAID", "accountPlanStatus": "ACTIVE"}
 HEALTHY = {
+    "freetier.get_account_plan_state": PLAN,
     "sts.get_caller_identity": {"Arn": "arn:aws:iam::111122223333:user/deployer"},
     "ec2.describe_instance_types": {"InstanceTypes": [HOST]},
     "ec2.describe_instance_type_offerings": offerings("a", "b", "c"),
@@ -91,12 +93,24 @@ def troubles(mocked_session, acm):
 
 def test_a_healthy_account_has_no_trouble(troubles):
     assert troubles() == []
+    assert troubles({"freetier.get_account_plan_state": "ResourceNotFoundException"}) == []
+
+
+def test_it_checks_the_zones_that_a_stack_behind_cloudfront_would_use(troubles):
+    zones = [{"ZoneName": f"us-east-1{zone}", "ZoneId": f"use1-az{n}"} for zone, n in zip("abc", "314", strict=True)]
+    replies = {
+        "ec2.describe_availability_zones": {"AvailabilityZones": zones},
+        "ec2.describe_instance_type_offerings": offerings("a", "b"),
+    }
+    [trouble] = troubles(replies, visibility="cloudfront", domain=None, allow_from="198.51.100.7")
+    assert "not offered in us-east-1c" in trouble
 
 
 @pytest.mark.parametrize(
     ("call", "reply", "start", "fix"),
     [
         ("sts.get_caller_identity", "ExpiredToken", "failed credentials", "aws sso login"),
+        ("freetier.get_account_plan_state", PLAN | {"accountPlanType": "FREE"}, "failed account plan", "Paid plan"),
         ("ec2.describe_instance_types", {"InstanceTypes": []}, "failed instance type: us-east-1 has no", "another"),
         (
             "ec2.describe_instance_types",

@@ -122,7 +122,7 @@ def test_dev_comes_up_and_leaves_nothing_not_even_amis(account):
     with account.editing() as edited:
         edited["sandyard:ingress"]["allow_from"] = ["127.0.0.0/8"]
     assert "sandyard smoke --stack dev" in account.up().stdout
-    assert answer_of_api(account).headers["server"] == "awselb/2.0"  # the function is built for AWS's machines
+    assert answer_of_api(account).status_code == 401
 
     ami_tags = named(resources, "imagebuilder/imageRecipe").inputs["amiTags"]
     baked = {bake(ec2, name, ami_tags) for name in ("last-week", "this-week")}

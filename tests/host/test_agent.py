@@ -104,7 +104,7 @@ def test_a_host_that_cannot_start_a_workspace_is_never_ready_and_says_why(fleet,
     host = fleet.add_host("i-1", **{step: "KVM makes no progress"})
     eventually(lambda: host.record and host.record.health == "unfit")
     assert (host.record.ready_at, host.record.problem, host.record.build) == (None, "KVM makes no progress", None)
-    print_hosts([describe_host(host.record, time.time())])
+    print_hosts([describe_host(host.record, time.time())], {"failures": [], "retry_at": None})
     assert re.search(r"i-1 +unfit .*\ni-1: KVM makes no progress", capsys.readouterr().out, re.DOTALL)
 
 

@@ -82,7 +82,7 @@ def test_settings_and_manifests_with_a_new_key_in_every_model_read_the_same():
 
 
 def test_a_stored_value_is_still_checked():
-    stored = make_settings().model_dump(mode="json") | {"traces": {"keep": 1}}
+    stored = make_settings().model_dump(mode="json") | {"traces": {"keep": "soon"}}
     with pytest.raises(ValueError, match=r"traces\.keep"):
         PlatformSettings.model_validate(stored)
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from sandyard.local import certificates, vpc
 from sandyard.local.environment import aws_variables
@@ -48,20 +49,19 @@ class Launch:
 def wait_for_launch(project: Project) -> Launch:
     """Of the fleet's first instance. The tick asks for one when an image is to be built."""
     deadline, auto_scaling = time.monotonic() + _LAUNCH_SECONDS, project.client("autoscaling")
-    while not (members := auto_scaling.describe_auto_scaling_instances()["AutoScalingInstances"]):
+    while not (members := _listed(auto_scaling, "describe_auto_scaling_instances", "AutoScalingInstances[]")):
         if time.monotonic() > deadline:
             raise RehearsalError(f"Auto Scaling was asked for no instance within {_LAUNCH_SECONDS} s")
         time.sleep(1)
     instance_id, template = members[0]["InstanceId"], members[0]["LaunchTemplate"]
     ec2 = project.client("ec2")
-    (instance,) = ec2.describe_instances(InstanceIds=[instance_id])["Reservations"][0]["Instances"]
-    (version,) = ec2.describe_launch_template_versions(
-        LaunchTemplateId=template["LaunchTemplateId"], Versions=[template["Version"]]
-    )["LaunchTemplateVersions"]
+    (instance,) = _listed(ec2, "describe_instances", "Reservations[].Instances[]", InstanceIds=[instance_id])
+    wanted = {"LaunchTemplateId": template["LaunchTemplateId"], "Versions": [template["Version"]]}
+    (version,) = _listed(ec2, "describe_launch_template_versions", "LaunchTemplateVersions[]", **wanted)
     data = version["LaunchTemplateData"]
     profile_name = data["IamInstanceProfile"]["Arn"].rpartition("/")[2]
     profile = project.client("iam").get_instance_profile(InstanceProfileName=profile_name)["InstanceProfile"]
-    root_device = ec2.describe_images(ImageIds=[instance["ImageId"]])["Images"][0]["RootDeviceName"]
+    (root_device,) = _listed(ec2, "describe_images", "Images[].RootDeviceName", ImageIds=[instance["ImageId"]])
     return Launch(
         instance_id=instance_id,
         address=instance["PrivateIpAddress"],
@@ -73,6 +73,10 @@ def wait_for_launch(project: Project) -> Launch:
             each["Ebs"]["VolumeSize"] for each in data["BlockDeviceMappings"] if each["DeviceName"] != root_device
         ],
     )
+
+
+def _listed(client: Any, call: str, path: str, **arguments: object) -> list[Any]:
+    return list(client.get_paginator(call).paginate(**arguments).search(path))
 
 
 def attached_volumes(launch: Launch, folder: Path) -> list[str]:

@@ -19,8 +19,8 @@ if ! id "$1" >/dev/null 2>&1; then
 fi
 [ -z "$2" ] || [ -d "$2" ] || install -d -o "$1" -g "$(id -g "$1")" "$2"
 if [ -d /etc/sudoers.d ]; then
+  umask 227
   printf 'Defaults !fqdn\\n"%s" ALL=(ALL:ALL) NOPASSWD: ALL\\n' "$1" >/etc/sudoers.d/sandyard
-  chmod 440 /etc/sudoers.d/sandyard
 fi
 """
 RESOLV_CONF = f"nameserver {EGRESS_ADDRESS}\n"

@@ -3,6 +3,7 @@
 import re
 import shlex
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -12,7 +13,7 @@ import boto3
 from botocore.exceptions import BotoCoreError, ClientError
 
 from sandyard.cli.project import granted_secrets
-from sandyard.spec.address_plan import ZONE_LETTERS
+from sandyard.spec.address_plan import ZONE_LETTERS, ZONES_WITHOUT_VPC_ORIGINS
 from sandyard.spec.mirror_defaults import suits
 from sandyard.spec.stack_checks import AWS_ONLY_CHECKS, CHECKS
 from sandyard.spec.stack_loading import Stack
@@ -55,6 +56,7 @@ class Examination:
         if credentials.result == "failed":
             return
         checks: dict[str, Callable[[], Iterator[Verdict]]] = {
+            "account plan": self._account_plan,
             "instance type": self._instance_type,
             "vCPU quota": self._vcpu_quota,
             "Lambda quota": self._lambda_quota,
@@ -115,7 +117,16 @@ class Examination:
             return list(named)
         ordinary = [{"Name": "opt-in-status", "Values": ["opt-in-not-required"]}]
         zones = self._client("ec2").describe_availability_zones(Filters=ordinary)["AvailabilityZones"]
+        if self._config.ingress.visibility == "cloudfront":
+            zones = [zone for zone in zones if zone["ZoneId"] not in ZONES_WITHOUT_VPC_ORIGINS]
         return sorted(zone["ZoneName"] for zone in zones if zone["ZoneName"][-1] in ZONE_LETTERS)[:2]
+
+    def _account_plan(self) -> Iterator[Verdict]:
+        """An account from before AWS had plans, or in another partition, answers with an error."""
+        with suppress(BotoCoreError, ClientError):
+            if self._client("freetier").get_account_plan_state()["accountPlanType"] == "FREE":
+                fix = "upgrade to the Paid plan in the Billing console"
+                yield "failed", "the Free plan launches only a few small instance types, and no host", fix
 
     def _instance_type(self) -> Iterator[Verdict]:
         name, another = self._config.fleet.instance_type, "choose another fleet.instance_type"

@@ -150,11 +150,11 @@ class _Server(web.RequestHandler):
         problem = "the client takes only HTTP/2, as gRPC does, and the proxy speaks HTTP/1.1"
         refusal = denied("protocol", self._connection.with_remedy(problem))
         payload = _H2_ERROR + str(refusal).strip().encode()
+        self._refuse(refusal)
         assert self._stream
         self._stream.write(_H2_SETTINGS + len(payload).to_bytes(3) + _H2_GOAWAY + payload)
         self.is_unused = False
         self.close()
-        self._refuse(refusal)
 
     def _refuse(self, refusal: RefusedError) -> web.Response:
         self._connection.trace(refusal.verdict)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network
 
 ZONE_LETTERS = "abcdefgh"
+# Where CloudFront cannot reach a load balancer. By id, since each account has its own names for a region's zones.
+ZONES_WITHOUT_VPC_ORIGINS = ("use1-az3", "usw1-az2", "apne1-az3", "apne2-az1", "cac1-az3")
 # A VPC is at most a /16, and a load balancer's subnet at least a /27.
 PREFIX_LENGTHS = range(16, 22)
 

@@ -127,7 +127,7 @@ def test_mcp_needs_no_python_of_the_image_and_reaches_a_remote_server_with_its_k
     ask = """curl -s localhost:50005/mcp -d '{"jsonrpc": "2.0", "id": 1, "method": "tools/list"}'"""
     assert [tool["name"] for tool in json.loads(builder.output(box, ask))["result"]["tools"]] == ["db-query"]
     assert servers.requests[-1].headers["x-api-key"] == KEYS["red/api"]
-    assert builder.output(box, "ps -o comm= -p $(pgrep -f '[s]erve-mcp')") == "agent\n"
+    assert builder.output(box, "ps -o comm= -p $(pgrep -f '[s]erve-mcp')") == "sandyard-helper\n"
 
 
 def test_a_checkpoint_keeps_its_mcp_token_only_under_its_own_id_and_starts_even_if_broken(builder, whole):

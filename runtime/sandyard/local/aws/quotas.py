@@ -3,6 +3,7 @@
 from werkzeug import Request, Response
 
 from sandyard.local.aws.shim.protocol import answer
+from sandyard.local.aws.wire import ACCOUNT_ID
 from sandyard.local.deployment import Json
 
 VCPUS = 1152
@@ -12,9 +13,15 @@ CONCURRENT_EXECUTIONS = 1000
 def answer_about_quota(request: Request, service: str) -> Response | None:
     if service == "servicequotas":
         return answer("service-quotas", {"GetServiceQuota": _vcpus}, "IllegalArgumentException", request)
+    if service == "freetier":
+        return answer(service, {"GetAccountPlanState": _paid_plan}, "ValidationException", request)
     if service == "lambda" and "/account-settings" in request.path:
         return answer("lambda", {"GetAccountSettings": _concurrency}, "InvalidParameterValueException", request)
     return None
+
+
+def _paid_plan(_: Json) -> Json:
+    return {"accountId": ACCOUNT_ID, "accountPlanType": "PAID", "accountPlanStatus": "ACTIVE"}
 
 
 def _vcpus(asked: Json) -> Json:
