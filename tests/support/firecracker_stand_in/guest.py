@@ -27,7 +27,7 @@ _INIT = f"""
 {_BUSYBOX} mount -t tmpfs -o mode=755 tmpfs dev
 for name in null zero random urandom tty; do : >dev/$name; {_BUSYBOX} mount --bind /dev/$name dev/$name; done
 # A fourth drive waits at /media. Given a folder in place of a device, busybox makes a bind mount.
-{_BUSYBOX} ln -s /media dev/vdd
+if [ -e media/unmounted ]; then {_BUSYBOX} ln -s /media/unmounted dev/vdd; else {_BUSYBOX} ln -s /media dev/vdd; fi
 {_BUSYBOX} mkdir dev/pts
 {_BUSYBOX} mount -t devpts -o newinstance,ptmxmode=0666,gid=5 devpts dev/pts
 {_BUSYBOX} ln -s pts/ptmx dev/ptmx
@@ -50,7 +50,10 @@ class Guest:
         mounts.mount_shifted(Path(root), Path("mnt"), f"{namespaces}/user")
         mounts.mount_read_only(Path(agent), Path("mnt/.sandyard"))
         for drive in more:
-            mounts.mount_shifted(Path(drive), Path("mnt/media"), f"{namespaces}/user")
+            if drive == "attached.ext4":
+                _offer_unmounted(drive)
+            else:
+                mounts.mount_shifted(Path(drive), Path("mnt/media"), f"{namespaces}/user")
         outer = _open_tap(interface["host_dev_name"])
         _in_thread(_bridge, outer, f"{namespaces}/net").join()
         enter = ["nsenter", f"--user={namespaces}/user", f"--net={namespaces}/net"]
@@ -88,6 +91,12 @@ class Guest:
             guest.sendall(protocol.request_frame(request))
             _copy(host, guest)
             answers.join()
+
+
+def _offer_unmounted(drive):
+    os.chown(drive, 2**29, 2**29)
+    script = 'mount -t tmpfs tmpfs mnt/media; : >mnt/media/unmounted; mount --bind "$0" mnt/media/unmounted'
+    subprocess.run(["sh", "-ec", script, drive], check=True)
 
 
 def _make_namespaces():
