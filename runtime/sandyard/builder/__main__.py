@@ -8,7 +8,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from sandyard.builder.agent_drive import build_agent_drive
+from sandyard.builder.agent_drive import build_agent_drive, build_interpreter
 from sandyard.builder.errors import BuildError
 from sandyard.builder.filesystem import BOOTSTRAP, build_filesystem
 from sandyard.builder.kernel import build_kernel
@@ -30,6 +30,7 @@ def main() -> None:
             builds = [
                 pool.submit(build_filesystem, image, cache_dir, mirror),
                 pool.submit(build_filesystem, BOOTSTRAP, cache_dir, mirror),
+                pool.submit(build_interpreter, cache_dir, mirror),
                 pool.submit(build_agent_drive, cache_dir, mirror),
             ]
             if arguments.microvm:

@@ -29,8 +29,8 @@ AS_NOBODY = [
     *("unshare", "--net"),
     *("setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups", "--no-new-privs", "--pdeathsig=KILL"),
 ]
-# The new inode tables are holes, and so read as zeros already.
-_GROW = ["env", "RESIZE2FS_FORCE_LAZY_ITABLE_INIT=1", "resize2fs", "-f"]
+# The new inode tables are holes, and so read as zeros already. Unforced, it refuses a filesystem that has been in use.
+_GROW = ["env", "RESIZE2FS_FORCE_LAZY_ITABLE_INIT=1", "resize2fs"]
 
 
 def reflink(source: Path, target: Path) -> None:
