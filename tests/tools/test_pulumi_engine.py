@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    stack = LocalStack(tmp_path_factory.mktemp("engine"), hosts=False)
+    stack = LocalStack(tmp_path_factory.mktemp("engine"), hosts=False, enforce_iam=False)
     shutil.copy(Path(__file__).parent / "fixtures/pulumi_program.py", stack.project / "infra/__main__.py")
     with stack.editing() as config:
         config.clear()
