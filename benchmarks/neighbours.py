@@ -43,7 +43,7 @@ ABUSES = {
 def run() -> dict[str, Any]:
     stack = deployed_stack()
     stack.set_secret("sandyard/demo-api", "a key for the benchmark")
-    figures = {}
+    figures: dict[str, float] = {}
     print(f"A command's p95 beside a neighbour (target: at most {TARGET} times the quiet one)")
     with echoing_api(stack.cloud), Sandbox.create(timeout=3600) as box:
         for name, abuse in ABUSES.items():
