@@ -123,6 +123,7 @@ def test_create_command_files_and_kill(lab, box):
 def test_the_guest_reaches_an_allowed_name_and_no_other(lab, box, tmp_path):
     (tmp_path / "greeting").write_text("hello from outside")
     with serve_folder(tmp_path, (PUBLIC, 80)):
+        lab.lookups.clear()  # the server has just asked for its own name
         assert run(box, "curl -fsS http://www.test/greeting") == "hello from outside"
         assert run(box, "curl -s http://evil.test/greeting || echo $?") == "6\n"
         assert "hello from outside" not in run(box, f"curl -s -H 'Host: evil.test' http://{PUBLIC}/greeting || true")
