@@ -218,3 +218,12 @@ def test_a_new_agents_first_report_has_what_the_host_holds(store, fleet, host, m
     host.start()
     first = eventually(lambda: reports)[0]
     assert (first.health, first.versions) == ("ready", [fleet.serving().name])
+
+
+def test_an_orderly_shutdown_is_on_record_until_the_host_is_back(fleet):
+    host = fleet.add_host("i-1")
+    eventually(lambda: host.record and host.record.health == "ready")
+    host.stop(will_return=True)
+    assert host.record.is_shutting_down
+    host.start()
+    eventually(lambda: not host.record.is_shutting_down)

@@ -1,5 +1,6 @@
 from dataclasses import dataclass, field
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -123,6 +124,15 @@ def test_which_hosts_are_lost():
     assert lost(host("broken", health="unfit", cordoned_at=NOW - 1000), host("ok", health="unfit")) == ["broken"]
     dying = Group(0, 9, 0, {}, frozenset({"a", "draining"}), None)
     assert find_lost(platform().fleet, [silent[0], host("draining")], dying, NOW) == [silent[0]]
+
+
+@pytest.mark.parametrize(
+    ("silence", "is_listed", "is_lost"), [(1200, True, False), (1801, True, True), (20, False, True)]
+)
+def test_a_host_that_announced_its_shutdown_has_time_to_reboot_unless_its_instance_is_gone(silence, is_listed, is_lost):
+    rebooting = host("a", heartbeat_at=NOW - silence, suspected_at=NOW - 60, is_shutting_down=True)
+    group = group_of([rebooting] if is_listed else [])
+    assert find_lost(platform().fleet, [rebooting], group, NOW) == [rebooting] * is_lost
 
 
 def test_a_failed_start_does_not_cost_a_host_its_share_but_a_failed_fetch_does():

@@ -113,9 +113,9 @@ class SmallHost:
         self._running = agent, threading.Thread(target=agent.run)
         self._running[1].start()
 
-    def stop(self):
+    def stop(self, will_return=False):
         if self._running:
-            self._running[0].stop()
+            self._running[0].stop(will_return=will_return)
             self._running[1].join()
             self._running = None
 

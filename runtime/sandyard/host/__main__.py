@@ -29,7 +29,7 @@ def main() -> None:
     driver, cache = make_driver(config.driver, machine, guest_files), SnapshotCache(machine, store)
     works = ImageWorks(machine, store, driver, cache, partial(authorities_to_trust, machine, store))
     agent = Agent(machine, store, driver, cache, works)
-    signal.signal(signal.SIGTERM, lambda *_: agent.stop())
+    signal.signal(signal.SIGTERM, lambda *_: agent.stop(will_return=True))
     run_or_crash(agent.run)
 
 

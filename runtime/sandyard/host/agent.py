@@ -36,6 +36,7 @@ class Agent:
         self._store = store
         self._driver = driver
         self._stopping = threading.Event()
+        self._will_return = False
         self._nudged = threading.Event()
         self._traces = TraceCollector(machine, store)
         self._readiness = Readiness(store, driver, works, self._nudged.set)
@@ -64,12 +65,24 @@ class Agent:
                 log.warning("waiting for the store: %s", error)
                 self._stopping.wait(_STORE_RETRY_SECONDS)
             self._nudged.wait(POLL_SECONDS)
+        if self._will_return:
+            self._announce_shutdown()
         self._readiness.close()
         self._reconciler.close()
         collector.join()
 
-    def stop(self) -> None:
+    def stop(self, *, will_return: bool = False) -> None:
+        """With `will_return`, as before a reboot, the tick is told to wait for this host."""
+        self._will_return = will_return
         self._stopping.set()
+
+    def _announce_shutdown(self) -> None:
+        if self._reported:
+            report = self._reported.model_copy(update={"is_shutting_down": True})
+            try:
+                self._store.hosts.heartbeat(self._machine.instance_id, report, time.time())
+            except STORE_ERRORS as error:
+                log.warning("cannot say that this host is shutting down: %s", error)
 
     def _turn(self) -> None:
         settings = self._store.settings.current()

@@ -8,6 +8,8 @@ from sandyard.store.hosts import SILENT_AFTER_SECONDS, Host
 
 # Metal can take twenty minutes to boot, and a first boot then runs the recipe and builds the images.
 READY_WITHIN_SECONDS = 45 * 60
+# How long a host that announced its shutdown is waited for. Its workspaces' disks are still on its volume.
+REBOOT_SECONDS = 30 * 60
 BROKEN_FOR_SECONDS = 15 * 60
 # Less than one zone of three.
 OUTAGE_SHARE = 0.25
@@ -40,7 +42,7 @@ def find_lost(fleet: FleetSettings, hosts: Sequence[Host], group: Group, now: fl
         host
         for host in find_suspects(members, now)
         if host.ready_at is not None
-        and host.silence(now) > fleet.lost_after_seconds
+        and host.silence(now) > max(fleet.lost_after_seconds, REBOOT_SECONDS if host.is_shutting_down else 0)
         and now - (host.suspected_at or now) >= SILENT_AFTER_SECONDS
     ]
     return gone + stillborn + broken + silent

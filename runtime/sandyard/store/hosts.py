@@ -40,6 +40,7 @@ class HostReport(Stored):
     claimed: int = 0  # builds too
     claimed_mib: int = 0
     claimed_disk_mib: int = 0
+    is_shutting_down: bool = False  # in an orderly way, as for a reboot
     has_unsent_traces: bool = False
     demand: dict[str, Demand] = {}  # by image
     ready_at: float | None = None
