@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -26,6 +27,8 @@ from tools.rehearsal.release import pack_release
 LOGS = disks.CHECKOUT / "build/rehearsal-logs"
 WAIT_SECONDS = 5400
 _LOOK_SECONDS, _MOST_TROUBLED_LOOKS = 60, 3
+_MOST_DEATHS = 3
+_REPORT_SECONDS = 10  # for the host to clear a dead microVM away, and say so
 
 
 def rehearse(folder: Path) -> None:
@@ -47,11 +50,33 @@ def rehearse(folder: Path) -> None:
         print(f"\n==> Booting {launch.instance_id} from its launch template", flush=True)
         host = stack.enter_context(ec2.running(project, launch, system, ec2.attached_volumes(launch, folder)))
         stack.callback(keep_journal, host, project.cloud.state.logs / f"{launch.instance_id}-journal.log")
-        run_smoke_test(project)
+        run_smoke_test(project, host)
 
 
-def run_smoke_test(project: Project) -> None:
-    """It waits for the host and the image. A problem that a host does not get over ends the wait."""
+def run_smoke_test(project: Project, host: Instance) -> None:
+    """Runs `sandyard smoke`, and again after each failure in which a microVM died by itself, a few times at most.
+
+    QEMU's emulation of nested virtualization now and then crashes a guest's kernel.
+    """
+    deaths: list[str] = []
+    while not smoke_passes(project):
+        known, deaths = len(deaths), microvm_deaths(host)
+        if len(deaths) == known or len(deaths) > _MOST_DEATHS:
+            raise RehearsalError("\n".join(["`sandyard smoke` failed", *problems_in(project)]))
+        print(f"\nA microVM died under the emulator, so that step is tried again:\n{deaths[-1]}", flush=True)
+        for image in json.loads(project.output("sandyard", "status", "--json"))["failed"]:
+            project.output("sandyard", "image", "build", image)
+
+
+def microvm_deaths(host: Instance) -> list[str]:
+    """The last output of each microVM that has stopped by itself, from the host agent's log."""
+    time.sleep(_REPORT_SECONDS)
+    log = host.run("journalctl --unit sandyard-host --output cat")
+    return re.findall(r"(?s)The machine in cell .*?(?=\n\d{4}-\d\d-\d\d |\Z)", log)
+
+
+def smoke_passes(project: Project) -> bool:
+    """It waits for the host and the image. A problem that a host does not get over ends the rehearsal."""
     print("\n==> sandyard smoke", flush=True)
     with project.start("sandyard", "smoke", "--wait", str(WAIT_SECONDS)) as smoke:
         troubled_looks = 0
@@ -65,8 +90,7 @@ def run_smoke_test(project: Project) -> None:
                     raise RehearsalError("`sandyard status` reports:\n" + "\n".join(problems))
         finally:
             smoke.kill()
-    if smoke.returncode:
-        raise RehearsalError("`sandyard smoke` failed")
+    return smoke.returncode == 0
 
 
 def problems_in(project: Project) -> list[str]:

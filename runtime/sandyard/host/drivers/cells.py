@@ -54,6 +54,11 @@ class Cell:
         disks.reflink(snapshot / ROOT_DRIVE, self.drive)
         disks.grow(self.drive, size)
 
+    def log_if_stopped(self) -> None:
+        """Log the last output of a machine that has stopped by itself, before that output goes with the cell."""
+        if not self.cgroup.is_populated():
+            log.warning("%s", self.console.explain(f"The machine in cell {self.index} stopped by itself"))
+
     def run(self, argv: Sequence[str], name: str, timeout: float, stdin: int = subprocess.DEVNULL) -> None:
         """Run the program that starts the workspace. What it leaves running keeps the console."""
         with self.console.writer() as out:

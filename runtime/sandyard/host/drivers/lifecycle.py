@@ -167,6 +167,7 @@ class BaseDriver(ABC):
     def stop(self, workspace_id: str) -> None:
         with self._turns.take(workspace_id):
             if cell := self._ledger.get(workspace_id):
+                cell.log_if_stopped()
                 self._ledger.remove(workspace_id, cell)
             if _WORKSPACE_ID.fullmatch(workspace_id):
                 self._kept.remove(workspace_id)
@@ -226,6 +227,7 @@ class BaseDriver(ABC):
 
     def _halt(self, workspace_id: str, cell: Cell, reason: str) -> None:
         """Remove the machine and keep its disk."""
+        cell.log_if_stopped()
         self._kept.note_stopped(workspace_id, reason)
         cell.cgroup.remove()
         if cell.mount_point.is_mount():

@@ -152,6 +152,7 @@ def _wait_for_agent(jail: Jail, seconds: float, too_late: str) -> None:
 
 def _check(jail: Jail, deadline: float, too_late: str) -> None:
     if not jail.cell.cgroup.is_populated():
+        jail.cell.log_if_stopped()
         raise DriverError(jail.cell.console.explain("the microVM stopped as it started"))
     if time.monotonic() > deadline:
         raise DriverError(jail.cell.console.explain(too_late))
