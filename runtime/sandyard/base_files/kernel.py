@@ -19,7 +19,7 @@ KERNEL, INITRD, MODULES_DRIVE = "kernel", "initrd", "modules.ext4"
 TAP_ADDRESS, VM_ADDRESS = "198.18.62.1", "198.18.62.2"
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
-_BOOT_MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "vmw_vsock_virtio_transport"]
+_BOOT_MODULES = ["virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "vmw_vsock_virtio_transport"]
 
 # If this fails, the kernel panics and the VMM exits. The drives are in the driver's order.
 _INIT = f"""#!/bin/busybox sh

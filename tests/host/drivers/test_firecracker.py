@@ -73,6 +73,7 @@ def test_every_drive_and_the_network_have_rate_limiters(rig):
     assert [set(limiter) for limiter in limiters] == [{"bandwidth", "ops"}] * 5
     assert devices["/drives/root"]["rate_limiter"]["ops"]["size"] <= 6000 / 3, "of the fleet's volume"
     assert devices["/drives/root"]["cache_type"] == "Writeback"
+    assert devices["/balloon"]["free_page_reporting"]
 
 
 @only(STAND_IN, REAL)

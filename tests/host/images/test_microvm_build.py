@@ -7,6 +7,7 @@ import pytest
 
 from sandyard.base_files.agent_drive import AGENT_COMMAND
 from sandyard.base_files.filesystem import BOOTSTRAP
+from sandyard.host.images.fetcher import memory_id
 from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.image.recipe import Copy, Env, Recipe, Run, Workdir
 from sandyard.spec.yaml_file import load_yaml
@@ -86,7 +87,7 @@ def test_memory_is_saved_once_and_then_fetched(tmp_path):
         images = RemoteImages(host, "firecracker")
         built = images.build("app", "1", spec)
         assert (built.error, built.log[-1]) == (None, "seeded")
-        memory = f"images/app/1/{images.call('driver.fingerprint')}"
+        memory = memory_id("images/app/1", images.call("driver.fingerprint"))
         assert images.call("cache.has", memory)
         assert images.call("cache.pending") == []
         assert images.call("driver.workspaces") == set()

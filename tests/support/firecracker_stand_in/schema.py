@@ -30,6 +30,13 @@ REQUESTS = {
         "tx_rate_limiter": LIMITER,
     },
     "PUT /vsock": {"guest_cid!": range(3, 2**32), "uds_path!": str},
+    "PUT /balloon": {
+        "amount_mib!": int,
+        "deflate_on_oom!": bool,
+        "stats_polling_interval_s": int,
+        "free_page_hinting": bool,
+        "free_page_reporting": bool,
+    },
     "PUT /actions": {"action_type!": {"InstanceStart"}},
     "PATCH /vm": {"state!": {"Paused", "Resumed"}},
     "PUT /snapshot/create": {"snapshot_path!": str, "mem_file_path!": str, "snapshot_type": {"Full", "Diff"}},

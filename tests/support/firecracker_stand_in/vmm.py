@@ -13,7 +13,7 @@ from tests.support.firecracker_stand_in import record
 from tests.support.firecracker_stand_in.schema import REQUESTS, RefusedError, check
 
 _IDS = {"drives": "drive_id", "network-interfaces": "iface_id"}
-_DEVICES = {"machine-config", "boot-source", "vsock", *_IDS}
+_DEVICES = {"machine-config", "boot-source", "vsock", "balloon", *_IDS}
 
 
 class Vmm:

@@ -17,12 +17,20 @@ from sandyard.store.snapshots.bucket import Snapshots
 
 log = logging.getLogger(__name__)
 
+# Raise it when a microVM gets a device or a feature that is chosen at boot, so that images' memory is saved again.
+MEMORY_VERSION = "2"
+
 NewWorkspace = Callable[[], AbstractContextManager[str]]
 
 
 def version_id(name: str, version: str) -> str:
     """Return the id of the snapshot that has a version's disk."""
     return f"images/{name}/{version}"
+
+
+def memory_id(disk: str, fingerprint: str) -> str:
+    """Return the id of the snapshot that has a version's memory, for the hosts with this fingerprint."""
+    return f"{disk}/{fingerprint}-{MEMORY_VERSION}"
 
 
 class ImageFetcher:
@@ -46,7 +54,7 @@ class ImageFetcher:
         given one, and otherwise in a temporary one, which has no network.
         """
         disk = version_id(name, version)
-        wanted = f"{disk}/{self._driver.fingerprint}" if self._driver.fingerprint else disk
+        wanted = memory_id(disk, self._driver.fingerprint) if self._driver.fingerprint else disk
         while wanted != disk and not (self._cache.has(wanted) or self._snapshots.exists(wanted)):
             with fleet_lock(self._store, wanted) as is_ours:
                 if is_ours and not self._snapshots.exists(wanted):

@@ -197,6 +197,8 @@ def _devices(resources: Resources, is_writable: Mapping[str, bool]) -> dict[str,
             "tx_rate_limiter": _rate_limiter(*NETWORK_RATE),
         },
         "/vsock": {"guest_cid": 3, "uds_path": VSOCK},
+        # It is never inflated. The guest uses it to report the memory that it has freed, which the host takes back.
+        "/balloon": {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True},
     }
 
 
