@@ -1,6 +1,7 @@
 """Forks a running workspace into new ones."""
 
 import time
+from collections.abc import Sequence
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.lifecycle.checkpoints import take_checkpoint
@@ -12,13 +13,21 @@ from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.teams.api_keys import ApiKey
 from sandyard.store.workspaces.model import Capture, Workspace
 
-_INHERITED = ("env", "metadata", "network", "auto_pause", "auto_pause_memory", "auto_resume", "keep_paused")
+_INHERITED = ("env", "network", "auto_pause", "auto_pause_memory", "auto_resume", "keep_paused")
 
 
 def fork(
-    store: Store, placement: Placement, workspace_id: str, caller: ApiKey, count: int, timeout: int | None
+    store: Store,
+    placement: Placement,
+    workspace_id: str,
+    caller: ApiKey,
+    metadata: Sequence[dict[str, str]],
+    timeout: int | None,
 ) -> list[Workspace | ApiError]:
-    """Take one checkpoint and create `count` workspaces from it. Return each fork, or the error that prevented it."""
+    """Take one checkpoint, and create a workspace from it for each entry of `metadata`.
+
+    Return each fork, or the error that prevented it.
+    """
     now = time.time()
     # Refuse a timeout that is too long before the checkpoint is taken.
     deadline_for(store.settings.current().teams[caller.team], now, now, timeout, is_exact=True)
@@ -28,9 +37,9 @@ def fork(
     inherited = {name: getattr(parent, name) for name in _INHERITED}
 
     forks: list[Workspace | ApiError] = []
-    for _ in range(count):
+    for own in metadata:
         settings, now = store.settings.current(), time.time()
-        claim = new_claim(caller, settings, timeout, now, **inherited)
+        claim = new_claim(caller, settings, timeout, now, metadata=own, **inherited)
         try:
             forks.append(placement.create(settings, source, claim, Admission.to_start(store, settings, claim, now)))
         except ApiError as error:

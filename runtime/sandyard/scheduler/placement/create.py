@@ -49,9 +49,10 @@ class Placement:
                     return candidate.taken_by(claim, version)
 
             # Else reserve capacity, and have that host start a fresh one.
-            if source.checkpoint:
+            if checkpoint := source.checkpoint:
+                lineage = {"started_from": checkpoint.id, "parent": checkpoint.workspace}
                 claim = claim.model_copy(
-                    update={"source": source.checkpoint.id, "restore_memory": source.checkpoint.memory}
+                    update={"source": checkpoint.id, "restore_memory": checkpoint.memory, **lineage}
                 )
             claim = claim.model_copy(update={"is_resized": source.is_resized})
             reservation = Reservation(new_workspace_id(), "", version.memory_mib, version.disk_mib)

@@ -37,7 +37,8 @@ class CheckpointRoutes(Routes):
 
     def _fork(self, workspace_id: str) -> Reply:
         caller, request = self.caller(), self.body(Fork)
-        forks = fork(self.store, self.placement, workspace_id, caller, request.count, request.timeout)
+        metadata = request.metadata_of_each(self.workspace(workspace_id, caller.team).metadata)
+        forks = fork(self.store, self.placement, workspace_id, caller, metadata, request.timeout)
         domain = self.store.settings.current().domain
         return reply(201, [replies.fork_result(each, domain) for each in forks])
 

@@ -40,6 +40,7 @@ def _unsupported(is_asked_for: Callable[[Any], bool], instead: str) -> AfterVali
 
 Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_SECONDS)]
 MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=255)]
+Metadata = Annotated[dict[MetadataKey, str], _at_most(MAX_METADATA_BYTES)]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[^=\x00]{1,255}$")]
 VariableValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 
@@ -95,7 +96,7 @@ class Create(Sized, Retained):
 
     image: str = Field(alias="templateID", max_length=255)
     timeout: Timeout | None = None
-    metadata: Annotated[dict[MetadataKey, str], _at_most(MAX_METADATA_BYTES)] | None = None
+    metadata: Metadata | None = None
     env: Annotated[dict[VariableName, VariableValue], _at_most(MAX_ENV_BYTES)] | None = Field(None, alias="envVars")
     allow_internet_access: bool | None = None
     network: dict[str, Any] | None = None
@@ -162,6 +163,17 @@ class Fork(Body):
 
     timeout: Timeout | None = None
     count: int = Field(default=1, ge=1, le=MAX_FORKS)
+    metadata: Metadata | list[Metadata] | None = None  # for all the forks, or for each
+
+    def metadata_of_each(self, inherited: dict[str, str]) -> list[dict[str, str]]:
+        """Return each fork's metadata: its own, laid over its parent's."""
+        given = self.metadata if isinstance(self.metadata, list) else [self.metadata or {}] * self.count
+        if len(given) != self.count:
+            raise ApiError(400, f"metadata: has {len(given)} entries, and count is {self.count}")
+        merged = [inherited | own for own in given]
+        if (size := max(len(json.dumps(each)) for each in merged)) > MAX_METADATA_BYTES:
+            raise ApiError(400, f"metadata: is {size} bytes with the parent's, and the limit is {MAX_METADATA_BYTES}")
+        return merged
 
 
 class TakeSnapshot(Body):

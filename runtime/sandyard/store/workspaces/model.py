@@ -1,6 +1,7 @@
 """A workspace's record. docs/reference/architecture.md has its states, and who may write each."""
 
 import random
+import re
 import secrets
 import string
 from typing import Literal
@@ -21,6 +22,7 @@ EndReason = Literal["killed", "expired", "retired", "failed", "lost"]
 CheckpointKind = Literal["pause", "snapshot", "fork"]
 
 _ID_ALPHABET = string.digits + string.ascii_lowercase  # an id is part of a host name
+_ID_PATTERN = re.compile(r"[a-z0-9]{1,40}")
 # After a failed boot, traffic does not wake a workspace for this long. `connect` always tries.
 WAKE_BACKOFF_SECONDS = 300
 _LEAST_TIME_AFTER_MOVE = 30
@@ -30,6 +32,10 @@ MIDDLE_ID = _ID_ALPHABET[len(_ID_ALPHABET) // 2]
 def new_workspace_id() -> str:
     number = secrets.randbits(160)  # one system call, where `secrets.choice` makes one for each letter
     return "".join(_ID_ALPHABET[number // 36**place % 36] for place in range(20))
+
+
+def is_workspace_id(text: str) -> bool:
+    return _ID_PATTERN.fullmatch(text) is not None
 
 
 def new_booking() -> str:
@@ -82,6 +88,8 @@ class Claim(StoredRecord):
     auto_resume: bool = False
     keep_paused: int | None = None
     source: str | None = None  # the checkpoint that it starts from
+    started_from: str | None = None  # the checkpoint that it was created from, which a pause does not change
+    parent: str | None = None  # the workspace that that checkpoint was taken of
     restore_memory: bool = True
     is_resized: bool = False  # its CPUs and memory are those of its record, and not its image's
     is_rescue: bool = False  # it first starts from its image, with the disk of `source` attached

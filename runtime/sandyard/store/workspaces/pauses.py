@@ -161,7 +161,9 @@ class Pauses:
 
     def expire(self, record: Workspace, now: float) -> Workspace | None:
         """End a paused workspace whose retention has run out. A resume that came first wins."""
-        return self._workspaces.end(record.id, "expired", now, Attr("state").eq("paused") & as_in(record))
+        return self._workspaces.end(
+            record.id, "expired", now, Attr("state").eq("paused") & as_in(record), team=record.team
+        )
 
 
 def _is_moving_as_in(record: Workspace) -> ConditionBase:

@@ -1,6 +1,5 @@
 """Reads workspaces' records, and writes the state transitions from start to end. Each is one conditional write."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from itertools import islice
 from typing import Any, Literal, NamedTuple
@@ -15,16 +14,24 @@ from sandyard.store.dynamo.table import Item, Table, Update, key, listed_in, to_
 from sandyard.store.hosts.model import Host
 from sandyard.store.hosts.reservations import POOL_BOOKING
 from sandyard.store.images.builds import Version
-from sandyard.store.workspaces.model import Claim, EndReason, Restart, Workspace, new_workspace, position_of
+from sandyard.store.workspaces.model import (
+    Claim,
+    EndReason,
+    Restart,
+    Workspace,
+    is_workspace_id,
+    new_workspace,
+    position_of,
+)
 
 ACTIVE = Attr("state").is_in(["starting", "running"])
 
 _RESUMING = Attr("state").eq("starting") & Attr("generation").gt(0)
 _PREFIX = "workspace#"
 _MOVING = "moving"  # in the host index, in place of a host's id: workspaces that are between hosts
-_ID_PATTERN = re.compile(r"[a-z0-9]{1,40}")
 _KEEP_ENDED_SECONDS = 7 * DAY
 _OUT_OF_POOL = dict.fromkeys([POOL_INDEX.partition_key, POOL_INDEX.sort_key])
+_UNLISTED = dict.fromkeys([TEAM_INDEX.partition_key, TEAM_INDEX.sort_key])
 
 
 class WarmCandidate(NamedTuple):
@@ -100,7 +107,7 @@ class Workspaces:
         self._table = table
 
     def get(self, workspace_id: str) -> Workspace | None:
-        if not _ID_PATTERN.fullmatch(workspace_id):
+        if not is_workspace_id(workspace_id):
             return None
         return to_record(Workspace, self._table.get(_key(workspace_id)))
 
@@ -143,6 +150,14 @@ class Workspaces:
     def of_team(self, team: str, *, oldest_first: bool = False, beyond: str | None = None) -> Iterator[Workspace]:
         """Yield a team's workspaces that have not ended, by start time, after the `Workspace.position` in `beyond`."""
         return map(Workspace.model_validate, self._table.listing(f"workspaces#{team}", oldest_first, beyond))
+
+    def ended_of_team(self, team: str, *, oldest_first: bool = False, beyond: str | None = None) -> Iterator[Workspace]:
+        """Yield, as `of_team` does, a team's workspaces that have ended and are not yet archived as runs."""
+        return map(Workspace.model_validate, self._table.listing(f"ended#{team}", oldest_first, beyond))
+
+    def unlist(self, ended_id: str) -> None:
+        """Take a workspace that has been archived as a run out of `ended_of_team`."""
+        self._table.write(Update(_key(ended_id), _UNLISTED))
 
     def add(self, workspace: Workspace, along: Sequence[Update] = ()) -> None:
         """Write a new record, unless it exists: a retry must not undo what has happened to it since."""
@@ -196,14 +211,15 @@ class Workspaces:
         def by_this_call(item: Item) -> bool:
             return (item.get("team"), item.get("end_reason"), float(item.get("ended_at", -1))) == (team, "killed", now)
 
-        return self.end(workspace_id, "killed", now, exists_for(team, now), is_done=by_this_call)
+        return self.end(workspace_id, "killed", now, exists_for(team, now), team=team, is_done=by_this_call)
 
     def expire(self, record: Workspace, now: float) -> Workspace | None:
         """End a workspace that has timed out.
 
         An extension that was acknowledged first wins, and a resume is never expired.
         """
-        return self.end(record.id, "expired", now, ACTIVE & ~_RESUMING & Attr("ends_at").lte(now) & as_in(record))
+        timed_out = ACTIVE & ~_RESUMING & Attr("ends_at").lte(now) & as_in(record)
+        return self.end(record.id, "expired", now, timed_out, team=record.team)
 
     def retire(self, workspace_id: str, now: float) -> Workspace | None:
         """End a warm workspace. A claim that came first wins."""
@@ -217,7 +233,7 @@ class Workspaces:
 
         One that is paused with its checkpoint in S3 is left alone, as it no longer depends on a host.
         """
-        return self.end(record.id, reason, now, needs_host_as_in(record), detail[-2000:])
+        return self.end(record.id, reason, now, needs_host_as_in(record), detail[-2000:], record.team)
 
     def release(self, record: Workspace, now: float) -> bool:
         """Record that the host has cleaned up an ended or paused workspace. Safe to repeat."""
@@ -235,21 +251,30 @@ class Workspaces:
         now: float,
         only_if: ConditionBase,
         detail: str | None = None,
+        team: str | None = None,
         **more: Any,
     ) -> Workspace | None:
-        """End a workspace if `only_if` is met, and remove it from the pool and from its team's list."""
+        """End a workspace if `only_if` is met, and move it from the pool or its team's list to `ended_of_team`."""
         changes: Item = {"state": "ended", "ended_at": now, "end_reason": reason, "end_detail": detail, "capture": None}
-        changes |= _OUT_OF_POOL | dict.fromkeys([TEAM_INDEX.partition_key, TEAM_INDEX.sort_key])
+        changes |= _OUT_OF_POOL | _moved_to_ended(workspace_id, team)
         ended = self.change(workspace_id, changes, only_if, **more)
+        if ended and ended.team and not team:  # it was claimed after the caller read it
+            self._table.write(Update(_key(workspace_id), _moved_to_ended(workspace_id, ended.team)))
         if ended and ended.is_released:  # it was paused, so no host will do this
             self._table.write(Update(_key(workspace_id), _erase_secrets_and_expire(now)))
         return ended
 
     def change(self, workspace_id: str, assign: Item, only_if: ConditionBase, **more: Any) -> Workspace | None:
         """Make one conditional write, for the store's own transitions. `more` is passed to `Table.update`."""
-        if not _ID_PATTERN.fullmatch(workspace_id):
+        if not is_workspace_id(workspace_id):
             return None
         return to_record(Workspace, self._table.update(_key(workspace_id), assign, only_if=only_if, **more))
+
+
+def _moved_to_ended(workspace_id: str, team: str | None) -> Item:
+    """Return the change that moves a record to its team's list of ended workspaces, where it keeps its position."""
+    shard = listed_in(f"ended#{team}", workspace_id)[TEAM_INDEX.partition_key]
+    return {TEAM_INDEX.partition_key: shard if team else None}
 
 
 def _erase_secrets_and_expire(now: float) -> Item:
