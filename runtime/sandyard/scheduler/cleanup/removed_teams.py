@@ -12,7 +12,9 @@ def end_keys(store: Store, team: str, now: float) -> None:
 
 def pause_and_keep(store: Store, workspace: Workspace, now: float) -> None:
     """Pause a running workspace. One that is starting, or taking a checkpoint, is left for the next tick."""
-    if workspace.state == "running" and store.pauses.ask(workspace, Capture(kind="pause"), now):
+    if workspace.sleeps(now):
+        store.pauses.keep_paused(workspace, now)
+    elif workspace.state == "running" and store.pauses.ask(workspace, Capture(kind="pause"), now):
         store.inboxes.notify_workspace_changed(workspace.host, workspace.id)
 
 

@@ -41,7 +41,7 @@ def expires_at(paused: Workspace, settings: PlatformSettings) -> float | None:
     One that is paused only to change hosts is never deleted.
     """
     keep = min(settings.keep_paused_seconds, FOREVER if paused.keep_paused is None else paused.keep_paused)
-    return None if keep >= FOREVER or paused.paused_at is None or paused.is_moving else paused.paused_at + keep
+    return None if keep >= FOREVER or paused.paused_at is None or paused.is_moving else paused.looks_paused_since + keep
 
 
 class Retention:
@@ -105,7 +105,9 @@ class Retention:
 
     def _sweep_workspaces(self, team: str) -> Iterator[None]:
         for workspace in self._store.workspaces.of_team(team, beyond=self._pass.position):
-            if self._has_expired(workspace):
+            if workspace.is_asleep and not workspace.sleeps(self._now):
+                self._store.pauses.time_out_asleep(workspace, self._now)
+            elif self._has_expired(workspace):
                 self._expire(workspace.id)
             elif team not in self._settings.teams:
                 removed_teams.pause_and_keep(self._store, workspace, self._now)
@@ -116,7 +118,7 @@ class Retention:
 
     def _has_expired(self, workspace: Workspace) -> bool:
         expiry = expires_at(workspace, self._settings)
-        return workspace.state == "paused" and expiry is not None and expiry <= self._now
+        return workspace.state == "paused" and not workspace.is_asleep and expiry is not None and expiry <= self._now
 
     def _expire(self, workspace_id: str) -> None:
         """End an expired workspace. It is read again, as the index may not show that its retention was lifted."""

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, inf
 
 from sandyard.scheduler.fleet.auto_scaling import Group
+from sandyard.scheduler.fleet.load import hosts_for_load
 from sandyard.scheduler.fleet.pool_plan import Pool, PoolTargets, share_pools
 from sandyard.spec.runtime.settings import FleetSettings
 from sandyard.store.hosts.model import Host
@@ -29,14 +29,15 @@ def plan_fleet(
     hosts: Sequence[Host],
     group: Group,
     refused_at: float | None,
-    hosts_for_builds: int,
+    at_least: int,
     now: float,
     retry_at: float = 0,
     waiting: Sequence[Size] = (),
 ) -> FleetPlan:
     """Return the fleet's next size, the hosts to remove and each host's pools.
 
-    No host is launched before `retry_at`. `waiting` are workspaces that need a host and have none.
+    No host is launched before `retry_at`. `waiting` are workspaces that need a host and have none. `at_least`
+    is how many hosts its builds and its sleeping workspaces need.
     """
     slots = fleet.workspaces_per_host
     members = [host for host in hosts if host.id in group.instances]
@@ -48,8 +49,8 @@ def plan_fleet(
     outdated = [host for host in serving if _is_outdated(host, group)]
     current = [host for host in serving if host not in outdated]
 
-    for_load = _hosts_for_load(pools, waiting, alive, current, slots)
-    wanted = max(for_load, _hosts_after_refusal(serving, refused_at, now), hosts_for_builds)
+    for_load = hosts_for_load(pools, waiting, alive, current, slots)
+    wanted = max(for_load, _hosts_after_refusal(serving, refused_at, now), at_least)
     needed = max(fleet.min_hosts, min(wanted, fleet.max_hosts))
 
     cordon = _replaced(outdated, current, pools, slots, needed, now) + _idle(current, needed, fleet.idle_seconds, now)
@@ -89,37 +90,6 @@ def _is_outdated(host: Host, group: Group) -> bool:
 
 def _is_empty(host: Host) -> bool:
     return host.is_drained or (host.cordoned_at is not None and host.ready_at is None)
-
-
-def _hosts_for_load(
-    pools: Sequence[Pool], waiting: Sequence[Size], alive: Sequence[Host], current: Sequence[Host], slots: int
-) -> int:
-    """Return the hosts needed for claimed workspaces plus full pools, so the fleet grows before pools run out.
-
-    Instance types differ in size. Each current host counts at its own, and further hosts at that of the newest.
-    """
-    to_place = [(pool.size, pool.version) for pool in pools if not pool.is_incoming]
-    wanted: list[tuple[int, Size]] = [*to_place, *((1, each) for each in waiting)]
-    count = sum(host.claimed for host in alive) + sum(number for number, _ in wanted)
-    memory_mib = sum(host.claimed_mib for host in alive) + sum(number * each.memory_mib for number, each in wanted)
-    disk_mib = sum(host.claimed_disk_mib for host in alive) + sum(number * each.disk_mib for number, each in wanted)
-    needed = ceil(count / slots)
-    if newest := max((host for host in alive if host.capacity_mib), key=lambda h: h.first_seen_at, default=None):
-        # In the order in which they would be kept: `_idle` removes the newest of those that are unused.
-        kept = sorted((host for host in current if host.capacity_mib), key=lambda h: (not h.claimed, h.first_seen_at))
-        sized = [*kept, newest]
-        for_memory = _hosts_to_hold(memory_mib, [host.capacity_mib for host in sized])
-        needed = max(needed, for_memory, _hosts_to_hold(disk_mib, [host.disk_capacity_mib or inf for host in sized]))
-    return needed
-
-
-def _hosts_to_hold(amount: float, capacities: Sequence[float]) -> int:
-    """Return how many hosts it takes to fit `amount`, given each one's capacity. Further hosts are like the last."""
-    for count, capacity in enumerate(capacities[:-1]):
-        if amount <= 0:
-            return count
-        amount -= capacity
-    return len(capacities) - 1 + ceil(max(amount, 0) / capacities[-1])
 
 
 def _hosts_after_refusal(serving: Sequence[Host], refused_at: float | None, now: float) -> int:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, inf
 
-from sandyard.spec.runtime.host import DEFAULT_FLEET
-from sandyard.store.hosts.model import Host
+from sandyard.spec.runtime.host import ADMITTED_SHARE, DEFAULT_FLEET
+from sandyard.store.hosts.model import Amount, Host
+from sandyard.store.hosts.reservations import Size
 from sandyard.store.images.builds import Version
 
 PoolTargets = dict[str, dict[str, int]]  # by host id, then by version name
@@ -22,21 +23,51 @@ class Pool:
     fleet: str = DEFAULT_FLEET
 
 
+def warm_use(version: Version, hosts: Sequence[Host]) -> Size:
+    """Return what one warm workspace of a version holds: the most that a host has measured, or else its full size."""
+    measured = [host.warm_use[version.image] for host in hosts if version.image in host.warm_use]
+    if not measured:
+        return version
+    return Amount(
+        memory_mib=min(max(each.memory_mib for each in measured), version.memory_mib),
+        disk_mib=min(max(each.disk_mib for each in measured), version.disk_mib),
+    )
+
+
+class _Room:
+    """How much of either memory or disk a host has left: for full sizes, and by measured use if it overcommits."""
+
+    def __init__(self, capacity: float, overcommit: float, reserved: int, used: int) -> None:
+        self._unreserved = capacity - reserved
+        self._below_limit = overcommit * capacity - reserved
+        self._unused = ADMITTED_SHARE * capacity - used
+
+    def fits(self, size: int) -> bool:
+        return size <= max(self._unreserved, min(self._below_limit, self._unused))
+
+    def take(self, size: int, used: int) -> None:
+        self._unreserved -= size
+        self._below_limit -= size
+        self._unused -= used
+
+
 class _Space:
     """The slots, memory and disk that a host has left for warm workspaces."""
 
     def __init__(self, host: Host, slots: int) -> None:
+        use = host.claimed_use or Amount(memory_mib=host.claimed_mib, disk_mib=host.claimed_disk_mib)
+        disk_capacity = inf if host.disk_capacity_mib is None else host.disk_capacity_mib
         self._slots = 0 if host.not_admitting else slots - host.claimed
-        self._memory_mib = host.capacity_mib - host.claimed_mib
-        self._disk_mib = (inf if host.disk_capacity_mib is None else host.disk_capacity_mib) - host.claimed_disk_mib
+        self._memory = _Room(host.capacity_mib, host.overcommit, host.claimed_mib, use.memory_mib)
+        self._disk = _Room(disk_capacity, host.overcommit, host.claimed_disk_mib, use.disk_mib)
 
     def fits(self, version: Version) -> bool:
-        return self._slots > 0 and self._memory_mib >= version.memory_mib and self._disk_mib >= version.disk_mib
+        return self._slots > 0 and self._memory.fits(version.memory_mib) and self._disk.fits(version.disk_mib)
 
-    def take(self, version: Version) -> None:
+    def take(self, version: Version, use: Size) -> None:
         self._slots -= 1
-        self._memory_mib -= version.memory_mib
-        self._disk_mib -= version.disk_mib
+        self._memory.take(version.memory_mib, use.memory_mib)
+        self._disk.take(version.disk_mib, use.disk_mib)
 
 
 def share_pools(
@@ -58,7 +89,7 @@ def share_pools(
     }
 
     for pool in pools:
-        name = pool.version.name
+        name, use = pool.version.name, warm_use(pool.version, hosts)
         most = ceil(pool.size / max(needed, 1)) if is_rolling else pool.size
         left = most * len(hosts) if is_rolling else pool.size
         # A host that has the version keeps its share after a failed start, or it would never try again.
@@ -69,6 +100,6 @@ def share_pools(
                 takers = [taker for taker in takers if space[taker].fits(pool.version)][:left]
                 for taker in takers:
                     targets[taker][name] += 1
-                    space[taker].take(pool.version)
+                    space[taker].take(pool.version, use)
                 left -= len(takers)
     return targets

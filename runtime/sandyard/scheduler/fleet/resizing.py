@@ -10,6 +10,7 @@ from sandyard.scheduler.fleet.launches import track_launches
 from sandyard.scheduler.fleet.observation import Fleet
 from sandyard.scheduler.fleet.pool_plan import Pool
 from sandyard.scheduler.fleet.spot_plan import combined, spot_size
+from sandyard.scheduler.placement.sleepers import has_sleepers
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.store.connect import Store
 from sandyard.store.hosts.model import Host
@@ -37,9 +38,9 @@ def resize_fleet(
     wants_spot = now >= history.spot.retry_at
     group = combined(fleet.on_demand, fleet.spot, wants_spot=wants_spot)
     refused_at = store.ticks.last_refusal(fleet.name)
-    plan = plan_fleet(
-        fleet.settings, pools, fleet.hosts, group, refused_at, hosts_for_builds, now, history.retry_at, waiting
-    )
+    is_unused = not any(host.claimed for host in fleet.hosts)
+    at_least = max(hosts_for_builds, int(is_unused and has_sleepers(store, fleet.name, now)))
+    plan = plan_fleet(fleet.settings, pools, fleet.hosts, group, refused_at, at_least, now, history.retry_at, waiting)
 
     _instruct_hosts(store, fleet, plan, pools, now)
 

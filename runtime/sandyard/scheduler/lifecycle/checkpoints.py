@@ -6,6 +6,8 @@ from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.lifecycle.deadline import Deadline
 from sandyard.scheduler.lifecycle.lookup import find_workspace
 from sandyard.scheduler.placement.admission import Admission
+from sandyard.scheduler.placement.host_index import HostIndex
+from sandyard.scheduler.placement.resume import resume
 from sandyard.store.connect import Store
 from sandyard.store.workspaces.checkpoints import Checkpoint
 from sandyard.store.workspaces.model import Capture, Workspace
@@ -16,7 +18,7 @@ def pause(store: Store, workspace_id: str, team: str, *, memory: bool) -> None:
     """Pause a workspace, and return once its checkpoint is in S3. A repeated call waits for the pause under way."""
     deadline = Deadline()
     before = find_workspace(store, workspace_id, team)
-    if before.state == "paused" and not (before.needs_its_host or before.is_moving):
+    if before.looks_paused(time.time()) and not (before.needs_its_host or before.is_moving):
         raise ApiError(409, f"sandbox {workspace_id} is already paused")
 
     _, checkpoint = take_checkpoint(store, workspace_id, team, Capture(kind="pause", memory=memory), deadline)
@@ -53,7 +55,7 @@ def take_checkpoint(
     asked = _request_capture(store, workspace_id, team, capture, deadline)
     checkpoint_id = capture.id
     if asked.last_capture != capture.id:  # it joins a pause that was asked for earlier
-        checkpoint_id = asked.capture.id if asked.capture and asked.state == "pausing" else asked.source or ""
+        checkpoint_id = asked.pause_checkpoint
     store.inboxes.notify_workspace_changed(asked.host, workspace_id)
 
     retry_after = 1 if capture.kind == "pause" else None  # repeating any other request would take a second checkpoint
@@ -69,10 +71,24 @@ def take_checkpoint(
     raise ApiError(500, f"its host could not take the checkpoint, and it runs on: {latest.problem}")
 
 
+def _end_sleep(store: Store, asleep: Workspace, capture: Capture, now: float) -> Workspace | None:
+    """Keep a sleeping workspace paused and return it, if that is all that `capture` asks for. Otherwise wake it."""
+    if capture.kind == "pause" and capture.memory:
+        return Admission.to_capture(store, store.settings.current(), asleep, capture, now).keep_paused(asleep)
+    if asleep.state == "paused":
+        resume(store, HostIndex(store), asleep, None, True, now)
+    return None
+
+
 def _request_capture(store: Store, workspace_id: str, team: str, capture: Capture, deadline: Deadline) -> Workspace:
     """Write the request on the workspace's record, as soon as it is running and taking no other checkpoint."""
     while True:
         workspace, now = find_workspace(store, workspace_id, team), time.time()
+        if workspace.sleeps(now):
+            if kept := _end_sleep(store, workspace, capture, now):
+                return kept
+            deadline.sleep_or_raise(503, "the sandbox is waking", retry_after=1)
+            continue
         if capture.kind == "pause" and workspace.is_moving:  # its owner wants the pause to last
             workspace = store.pauses.cancel_move(workspace_id, team, now) or workspace
         if capture.kind == "pause" and workspace.state in ("pausing", "paused"):

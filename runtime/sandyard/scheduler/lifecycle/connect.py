@@ -21,7 +21,10 @@ def connect(
 
     # Resume it or extend it. Try again while it is pausing, or if it changes between the read and the write.
     while True:
-        if workspace.state == "paused":
+        if workspace.sleeps(time.time()):  # its first request will wake it
+            if extend_timeout(store, workspace, timeout, time.time()):
+                break
+        elif workspace.state == "paused":
             if resumed := resume(store, index, workspace, timeout, memory, time.time()):
                 workspace, was_resumed = resumed, True
                 break
@@ -44,5 +47,9 @@ def connect(
 def extend_timeout(store: Store, workspace: Workspace, timeout: int | None, now: float) -> bool:
     """Let the workspace run for at least `timeout` more seconds. Return False if it has changed since it was read."""
     team = workspace.team or ""
-    ends_at = deadline_for(store.settings.current().teams[team], workspace.running_since, now, timeout, is_exact=False)
-    return workspace.ends_at >= ends_at or bool(store.workspaces.extend_deadline(workspace.id, team, now, ends_at))
+    ends_at = deadline_for(store.settings.current().teams[team], workspace.run.began_at, now, timeout, is_exact=False)
+    if workspace.ends_at >= ends_at:
+        return True
+    if workspace.is_asleep:
+        return bool(store.pauses.set_deadline_while_asleep(workspace, ends_at))
+    return bool(store.workspaces.extend_deadline(workspace.id, team, now, ends_at))

@@ -1,4 +1,4 @@
-"""Changes the timeout of a workspace that is running, or that is on its way to another host."""
+"""Changes the timeout of a workspace that is running, asleep, or on its way to another host."""
 
 import time
 
@@ -25,14 +25,16 @@ def _change_timeout(store: Store, workspace_id: str, team: str, timeout: int | N
     while True:
         workspace, now = find_workspace(store, workspace_id, team), time.time()
         is_stopped = workspace.state in ("pausing", "paused")
-        if is_stopped and not workspace.is_moving:
+        if is_stopped and not (workspace.is_moving or workspace.sleeps(now)):
             raise ApiError(409, f"sandbox {workspace_id} is paused: connect to it, with a timeout")
-        ends_at = deadline_for(limits, workspace.running_since, now, timeout, is_exact=is_exact)
-        if workspace.state == "paused":  # its clock stands still until the move ends
+        ends_at = deadline_for(limits, workspace.run.began_at, now, timeout, is_exact=is_exact)
+        if workspace.state == "paused" and workspace.is_moving:  # its clock stands still until the move ends
             ends_at -= now - workspace.stopped_at
         if not is_exact and workspace.ends_at >= ends_at:
             return workspace
-        if is_stopped:
+        if workspace.is_asleep:
+            changed = store.pauses.set_deadline_while_asleep(workspace, ends_at)
+        elif is_stopped:
             changed = store.pauses.set_deadline_while_moving(workspace, ends_at)
         elif is_exact:
             changed = store.workspaces.set_deadline(workspace_id, team, now, ends_at)

@@ -87,7 +87,7 @@ class Admission:
     @classmethod
     def to_resume(cls, store: Store, settings: PlatformSettings, workspace: Workspace, now: float) -> "Admission":
         team = workspace.team or ""
-        return cls(store, team, quotas_of(settings, team, "running"), now)
+        return cls(store, team, [] if workspace.is_asleep else quotas_of(settings, team, "running"), now)
 
     @classmethod
     def to_capture(
@@ -125,6 +125,11 @@ class Admission:
         """Ask a workspace's host for a checkpoint. Return None if the workspace has changed since it was read."""
         holder = PermitHolder(workspace.id, workspace.generation, capture.id)
         return self._write(holder, partial(self._store.pauses.ask, workspace, capture, self._now))
+
+    def keep_paused(self, asleep: Workspace) -> Workspace | None:
+        """Turn a workspace's sleep into an ordinary pause. Return None if it has changed since it was read."""
+        holder = PermitHolder(asleep.id, asleep.generation, asleep.pause_checkpoint)
+        return self._write(holder, partial(self._store.pauses.keep_paused, asleep, self._now))
 
     def _write(self, holder: PermitHolder, change: Callable[[Sequence[Update]], T]) -> T:
         """Run `change` in one transaction with the permits and the idempotency key.

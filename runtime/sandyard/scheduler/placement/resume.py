@@ -1,5 +1,6 @@
 """Resumes a paused workspace, or rescues the files of one that does not boot."""
 
+import time
 from dataclasses import replace
 
 from sandyard.scheduler.errors import ApiError
@@ -17,11 +18,18 @@ def resume(
     store: Store, index: HostIndex, paused: Workspace, timeout: int | None, memory: bool, now: float
 ) -> Workspace | None:
     """Ask a host to start a paused workspace again. Return None if it has changed or is leaving its host: try again."""
+    if paused.is_asleep and not paused.sleeps(now):
+        timed_out = store.pauses.time_out_asleep(paused, now)
+        if timed_out is None or timed_out.state == "ended":
+            return None
+        paused = timed_out
     settings, checkpoint = store.settings.current(), _checkpoint_of(store, paused)
     limits = settings.teams[paused.team or ""]
     ends_at = deadline_for(limits, now, now, timeout, is_exact=False)
     if paused.is_moving:  # to its owner it is still running, and a connect never shortens a running one's timeout
         ends_at = max(ends_at, deadline_for(limits, now, now, paused.timeout_on_wake, is_exact=False))
+    if paused.is_asleep:  # its timeout has been counting all along
+        ends_at = paused.ends_at
     admission = Admission.to_resume(store, settings, paused, now)
     memory = memory and checkpoint.memory
 
@@ -54,7 +62,7 @@ def resume(
 
 def source_for_rescue(store: Store, paused: Workspace) -> Source:
     """Return the source of a rescue: a new workspace of the same image, with space for a copy of the old disk."""
-    if paused.state != "paused":
+    if not paused.looks_paused(time.time()):
         raise ApiError(409, f"sandbox {paused.id} is running, and only a paused one can be rescued")
     source = source_of_checkpoint(store, _checkpoint_of(store, paused))
     version = source.version.model_copy(update={"disk_mib": 2 * source.version.disk_mib})
@@ -64,7 +72,9 @@ def source_for_rescue(store: Store, paused: Workspace) -> Source:
 def _must_leave_host(store: Store, settings: PlatformSettings, paused: Workspace) -> bool:
     """Return whether a workspace has to wait for its upload, and then resume elsewhere."""
     return any(
-        (host.scheduled_event and host.cordoned_at) or not settings.may_run(paused.team or "", host.fleet)
+        (host.scheduled_event and host.cordoned_at)
+        or host.is_under_pressure
+        or not settings.may_run(paused.team or "", host.fleet)
         for host in store.hosts.get_many([paused.host])
     )
 

@@ -38,9 +38,12 @@ def metrics_reply(
 ) -> list[dict[str, Any]]:
     """Return a running workspace's samples between the query's `start` and `end`, asking its host for fresh ones."""
     start, end = _seconds(query, "start", 0), _seconds(query, "end", 10**12)
-    if workspace.state != "running":
+    if workspace.sleeps(time.time()):  # its host wrote them as it fell asleep
+        samples: list[Sample] | None = report.samples if (report := metrics.read(workspace.id)) else []
+    elif workspace.state == "running":
+        samples = _fresh_samples(metrics, inboxes, [workspace]).get(workspace.id)
+    else:
         return []
-    samples = _fresh_samples(metrics, inboxes, [workspace]).get(workspace.id)
     if samples is None:
         raise ApiError(503, f"the host of sandbox {workspace.id} has not sent its metrics", retry_after=1)
     return [_for_sdk(sample, workspace) for sample in samples if start <= sample.time <= end]
@@ -50,7 +53,9 @@ def latest_metrics(metrics: Metrics, inboxes: HostInboxes, workspaces: Sequence[
     """Return the last sample of each running workspace, by id. One whose host does not answer is left out."""
     running = {each.id: each for each in workspaces if each.state == "running" and each.is_live(time.time())}
     found = _fresh_samples(metrics, inboxes, list(running.values()))
-    return {name: _for_sdk(samples[-1], running[name]) for name, samples in found.items() if samples}
+    asleep = {each.id: each for each in workspaces if each.sleeps(time.time())}
+    found |= {name: report.samples for name, report in metrics.read_many(asleep).items()}
+    return {name: _for_sdk(samples[-1], (running | asleep)[name]) for name, samples in found.items() if samples}
 
 
 def _fresh_samples(metrics: Metrics, inboxes: HostInboxes, workspaces: Sequence[Workspace]) -> dict[str, list[Sample]]:

@@ -1,5 +1,6 @@
 """Builds the JSON bodies of E2B's replies from our records."""
 
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -53,19 +54,19 @@ def fork_result(result: Workspace | ApiError, domain: str | None) -> dict[str, A
 def state(workspace: Workspace) -> str:
     """Return E2B's state for a workspace.
 
-    One that is starting or pausing is "running", since the gateway makes requests to it wait.
+    One that is starting, pausing or asleep is "running", since the gateway makes requests to it wait.
     """
-    return "paused" if workspace.state == "paused" else "running"
+    return "paused" if workspace.looks_paused(time.time()) else "running"
 
 
 def listed(workspace: Workspace, settings: PlatformSettings) -> dict[str, Any]:
     """Return a workspace's entry in a list, which has no tokens."""
-    is_paused = workspace.state == "paused"
+    is_paused = workspace.looks_paused(time.time())
     expiry = expires_at(workspace, settings) if is_paused else None
     return _identity(workspace) | {
         "state": state(workspace),
         "startedAt": timestamp(workspace.started_at),
-        "endAt": timestamp(workspace.paused_at if is_paused and workspace.paused_at else workspace.ends_at),
+        "endAt": timestamp(workspace.looks_paused_since if is_paused and workspace.paused_at else workspace.ends_at),
         "cpuCount": workspace.cpus,
         "memoryMB": workspace.memory_mib,
         "diskSizeMB": workspace.disk_mib,

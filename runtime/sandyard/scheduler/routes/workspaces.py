@@ -131,7 +131,8 @@ class WorkspaceRoutes(Routes):
 
     def _resume(self, workspace_id: str) -> Reply:
         team = self.caller().team
-        if self.workspace(workspace_id, team).state not in ("pausing", "paused"):
+        workspace = self.workspace(workspace_id, team)
+        if workspace.state not in ("pausing", "paused") or workspace.sleeps(time.time()):
             raise ApiError(409, f"sandbox {workspace_id} is already running")
         return self._connect_for(team, workspace_id)
 

@@ -1,5 +1,6 @@
 """A host's configuration files, and the ports, addresses and paths that its three processes share."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +27,14 @@ DNS_PORT = 15053
 PROXY_PORT = 15001
 
 USABLE_DISK = 0.8  # of a host's volume, for workspaces' disks
+# A host that overcommits admits workspaces until their measured use, with headroom, is this share of its capacity.
+ADMITTED_SHARE = 0.75
+HEADROOM_SHARE = 1 / 16  # of its size: what a claimed workspace counts as beyond what it holds
+
+
+def counted_use(held: float, size: int) -> int:
+    """Return what a claimed workspace of that size counts as when it holds `held`, of either memory or disk."""
+    return min(size, math.ceil(held + size * HEADROOM_SHARE))
 
 
 def usable_memory(total: int) -> int:

@@ -31,6 +31,13 @@ class Demand(StoredRecord):
     refill_seconds: float
 
 
+class Amount(StoredRecord):
+    """An amount of memory and of disk."""
+
+    memory_mib: int = 0
+    disk_mib: int = 0
+
+
 class HostReport(StoredRecord):
     """The fields of a host's record that the host itself writes, with each heartbeat."""
 
@@ -44,6 +51,13 @@ class HostReport(StoredRecord):
     capacity_mib: int = 0
     disk_capacity_mib: int | None = None  # for workspaces' disks at their full size
     build_slots: int = 0  # how many templates it builds at once. A host that reports none cannot run them either
+    # Reservations count each workspace at its full size. A host that overcommits takes `extra` beyond its capacity,
+    # because it has measured that they leave that much unused. An older scheduler ignores it.
+    overcommit: float = 1  # the most that its reservations may be, as a multiple of its capacity
+    extra: Amount = Amount()
+    claimed_use: Amount | None = None  # what `claimed` count as, by measurement and with their headroom
+    warm_use: dict[str, Amount] = {}  # what one warm workspace holds, by image
+    is_under_pressure: bool = False  # it is freezing and pausing workspaces to make room
     not_admitting: str | None = None  # why it takes no more workspaces for now
     fingerprint: str | None = None  # memory is restored only where this is the same
     can_resize: bool = False  # an older release would start every workspace at its image's size
@@ -74,6 +88,7 @@ class HostCapacity(StoredRecord):
     taken: int = 0
     fleet: str = DEFAULT_FLEET
     fingerprint: str | None = None
+    can_wake: bool = False  # an older release's gateway would refuse requests for a sleeping workspace
 
     def is_open(self, now: float) -> bool:
         """Return whether the host takes new workspaces and has sent a heartbeat recently."""
@@ -169,13 +184,25 @@ class Host(HostReport):
         return self.capacity.fits(size, slots)
 
     @property
+    def offered_mib(self) -> int:
+        """The memory that its reservations may add up to for now."""
+        return self.capacity_mib + self.extra.memory_mib
+
+    @property
+    def offered_disk_mib(self) -> int | None:
+        return None if self.disk_capacity_mib is None else self.disk_capacity_mib + self.extra.disk_mib
+
+    @property
     def capacity(self) -> HostCapacity:
         is_open = self.health == "ready" and not (self.not_admitting or self.cordoned_at or self.lost_at)
+        disk = self.disk_capacity_mib
         return HostCapacity(
             heard_at=self.heartbeat_at if is_open else None,
-            free_mib=self.capacity_mib - self.used_mib,
-            free_disk=None if self.disk_capacity_mib is None else self.disk_capacity_mib - self.used_disk_mib,
+            # `extra` can outlast the reservations that it was measured on, by up to one heartbeat.
+            free_mib=min(self.offered_mib - self.used_mib, self.capacity_mib),
+            free_disk=None if disk is None else min(disk + self.extra.disk_mib - self.used_disk_mib, disk),
             taken=self.used_slots,
             fleet=self.fleet,
             fingerprint=self.fingerprint,
+            can_wake=True,
         )

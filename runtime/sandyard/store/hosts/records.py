@@ -50,7 +50,7 @@ class Hosts:
         """Make the record unless it exists. The tick or the host may come first."""
         host = Host(id=host_id, fleet=fleet, first_seen_at=now)
         new = Update(_key(host_id), to_item(host) | {"rooms": None}, only_if=Attr(PARTITION_KEY).not_exists())
-        if self._table.write(new, along=[Update(key(_INDEX, host_id), {"taken": 0, "fleet": fleet})]):
+        if self._table.write(new, along=[Update(key(_INDEX, host_id), {"taken": 0, "fleet": fleet, "can_wake": True})]):
             return host
         return Host.model_validate(self._table.get(_key(host_id)))
 
@@ -69,9 +69,9 @@ class Hosts:
 
         It is atomic, so racing callers never overfill it.
         """
-        fits = Attr("used_mib").lte(host.capacity_mib - reservation.memory_mib) & Attr("used_slots").lt(slots)
-        if host.disk_capacity_mib is not None:
-            fits &= Attr("used_disk_mib").lte(host.disk_capacity_mib - reservation.disk_mib)
+        fits = Attr("used_mib").lte(host.offered_mib - reservation.memory_mib) & Attr("used_slots").lt(slots)
+        if host.offered_disk_mib is not None:
+            fits &= Attr("used_disk_mib").lte(host.offered_disk_mib - reservation.disk_mib)
         return self._take(
             host.id, reservation, only_if=fits & Attr("cordoned_at").not_exists() & Attr("not_admitting").not_exists()
         )

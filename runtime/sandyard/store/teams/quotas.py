@@ -15,6 +15,7 @@ from boto3.dynamodb.conditions import Attr
 from sandyard.spec.runtime.table import PARTITION_KEY
 from sandyard.store.dynamo.table import Item, Table, Update, key
 from sandyard.store.workspaces.model import Workspace
+from sandyard.store.workspaces.pauses import Pauses
 from sandyard.store.workspaces.records import Workspaces
 
 QuotaKind = Literal["running", "paused"]
@@ -24,7 +25,7 @@ PERMITS_PER_SHARD = 32
 
 
 class PermitHolder(NamedTuple):
-    """What a quota permit is held for: one run of a workspace (its `generation`), or one of its pauses.
+    """What a quota permit is held for: one run of a workspace (see `Workspace.run`), or one of its pauses.
 
     Neither ever repeats, so a finished holder's permit is always safe to free.
     """
@@ -90,7 +91,8 @@ def _needs_permit(holder: PermitHolder, record: Workspace | None, kind: QuotaKin
     if record is None or record.state == "ended":
         return False
     if kind == "running":
-        return record.generation == holder.generation and record.state != "paused"
+        # One that sleeps keeps its permit, so that it can always wake.
+        return record.run.generation == holder.generation and (record.state != "paused" or record.is_asleep)
     # One that will pause by itself has its permit all along: its host could not be refused one without losing work.
     is_this_pause = (record.generation, record.last_capture) == (holder.generation, holder.pause)
     return record.auto_pause or (is_this_pause and record.state in ("pausing", "paused"))
@@ -102,6 +104,7 @@ class Quotas:
     def __init__(self, table: Table, workspaces: Workspaces) -> None:
         self._table = table
         self._workspaces = workspaces
+        self._pauses = Pauses(workspaces)
 
     def read(self, shards: Iterable[QuotaShard]) -> dict[QuotaShard, set[str]]:
         """Return the names of each shard's permit holders."""
@@ -114,7 +117,9 @@ class Quotas:
         holders = [PermitHolder.named(name) for name in sorted(taken)]
         records = self._workspaces.get_many({holder.workspace for holder in holders})
         for record in list(records.values()):
-            if record.state != "ended" and not record.exists(now):  # until it has ended, an extension may yet land
+            if record.is_asleep:
+                records[record.id] = self._pauses.time_out_asleep(record, now) or record
+            elif record.state != "ended" and not record.exists(now):  # until it has ended, an extension may yet land
                 records[record.id] = self._workspaces.expire(record, now) or record
         left = {each.name for each in holders if not _needs_permit(each, records.get(each.workspace), shard.kind)}
         if left:
@@ -123,5 +128,5 @@ class Quotas:
 
     def free_permit(self, quota: Quota, ended: Workspace) -> None:
         """Free an ended workspace's permit if it is in its home shard, which saves a later create from clearing it."""
-        holder = PermitHolder(ended.id, ended.generation)
+        holder = PermitHolder(ended.id, ended.run.generation)
         self._table.write(Update(quota.home_shard(ended.id).key, discard={"taken": {holder.name}}))

@@ -49,6 +49,14 @@ class Capture(StoredRecord):
     id: str = Field(default_factory=lambda: f"snap-{new_workspace_id()}")
     kind: CheckpointKind
     memory: bool = True
+    needs_memory: bool = False  # if the memory cannot be saved, the pause fails and the workspace runs on
+
+
+class Run(StoredRecord):
+    """What a workspace's owner sees as one run: from a start or a resume, through any number of sleeps."""
+
+    generation: int
+    began_at: float
 
 
 class Restart(StoredRecord):
@@ -86,6 +94,7 @@ class Claim(StoredRecord):
     auto_pause: bool = False
     auto_pause_memory: bool = True
     auto_resume: bool = False
+    auto_stop: int | None = None  # the seconds without a request after which its host pauses it
     keep_paused: int | None = None
     source: str | None = None  # the checkpoint that it starts from
     started_from: str | None = None  # the checkpoint that it was created from, which a pause does not change
@@ -124,6 +133,10 @@ class Workspace(Claim):
     previous: str | None = None  # its last checkpoint in S3: the next borrows from it, and a loss falls back to it
     paused_at: float | None = None
     is_moving: bool = False  # it was paused only to leave its host, and the tick resumes it on another
+    is_asleep: bool = False  # its host paused it while it was idle, and to its owner it is still running
+    slept_until: float | None = None  # when its last sleep became an ordinary pause
+    woken_in: Run | None = None  # the run that goes on, if its last resume woke it from sleep
+    active_at: float = 0  # when the API last restarted the count for `auto_stop`
     problem: str | None = None  # why its last capture or resume failed
     boot_failed_at: float | None = None  # until the next resume
     restart: Restart | None = None
@@ -144,11 +157,35 @@ class Workspace(Claim):
 
     def exists(self, now: float) -> bool:
         """Return whether its team still sees it: it is live or paused."""
-        return self.state == "paused" or self.is_live(now)
+        has_timed_out_asleep = self.is_asleep and not self.auto_pause and now >= self.ends_at
+        return not has_timed_out_asleep if self.state == "paused" else self.is_live(now)
+
+    def sleeps(self, now: float) -> bool:
+        """Return whether it is asleep or falling asleep. Its timeout keeps counting, and ends the sleep."""
+        return self.is_asleep and self.state in ("pausing", "paused") and now < self.ends_at
+
+    def looks_paused(self, now: float) -> bool:
+        """Return whether its owner sees it as paused."""
+        return self.state == "paused" and not self.sleeps(now)
 
     def wakes_on_traffic(self, now: float) -> bool:
         is_backing_off = self.boot_failed_at is not None and now < self.boot_failed_at + WAKE_BACKOFF_SECONDS
-        return (self.auto_resume or self.is_moving) and not is_backing_off
+        return (self.auto_resume or self.is_moving or self.sleeps(now)) and not is_backing_off
+
+    @property
+    def run(self) -> Run:
+        """Its present run, for which it has a quota permit and from which its team's `max_lifetime` counts."""
+        return self.woken_in or Run(generation=self.generation, began_at=self.running_since)
+
+    @property
+    def pause_checkpoint(self) -> str:
+        """The id of the checkpoint that a pausing workspace is taking, or that a paused one has."""
+        return self.capture.id if self.capture and self.state == "pausing" else self.source or ""
+
+    @property
+    def looks_paused_since(self) -> float:
+        """When a paused workspace's owner began, or will begin, to see it as paused."""
+        return self.ends_at if self.is_asleep else max(self.paused_at or 0, self.slept_until or 0)
 
     @property
     def timeout_on_wake(self) -> int:

@@ -16,7 +16,7 @@ _IS_FREE_TO_CAPTURE = Attr("state").eq("running") & Attr("capture").not_exists()
 
 
 def _capture_request(capture: Capture) -> Item:
-    changes = {"capture": to_item(capture), "problem": None, "is_moving": False}
+    changes = {"capture": to_item(capture), "problem": None, "is_moving": False, "is_asleep": False}
     return changes | ({"state": "pausing"} if capture.kind == "pause" else {})
 
 
@@ -59,9 +59,42 @@ class Pauses:
         """Start pausing a workspace whose machine has stopped and does not boot. Its disk becomes its checkpoint."""
         return self._force_pause(record, {"problem": why[-2000:], "boot_failed_at": now})
 
-    def _force_pause(self, record: Workspace, more: Item) -> Workspace | None:
-        changes = _capture_request(Capture(kind="pause")) | more
+    def pause_to_make_room(self, record: Workspace) -> Workspace | None:
+        """Start pausing a busy workspace whose host is short of memory or disk. The tick resumes it on another."""
+        return self._force_pause(record, {"is_moving": True}, Capture(kind="pause", needs_memory=True))
+
+    def pause_unused(self, record: Workspace) -> Workspace | None:
+        """Start pausing a workspace that has had no request for its `auto_stop`."""
+        return self._force_pause(record, {}, Capture(kind="pause", memory=record.auto_pause_memory))
+
+    def put_to_sleep(self, record: Workspace, *, memory: bool) -> Workspace | None:
+        """Start pausing an idle workspace without its owner's noticing. Traffic wakes it."""
+        return self._force_pause(record, {"is_asleep": True}, Capture(kind="pause", memory=memory, needs_memory=memory))
+
+    def _force_pause(self, record: Workspace, more: Item, capture: Capture | None = None) -> Workspace | None:
+        changes = _capture_request(capture or Capture(kind="pause")) | more
         return self._workspaces.change(record.id, changes, _IS_FREE_TO_CAPTURE & as_in(record))
+
+    def keep_paused(self, record: Workspace, now: float, along: Sequence[Update] = ()) -> Workspace | None:
+        """Turn a workspace's sleep into an ordinary pause, as if it had been asked for now."""
+        changes = {"is_asleep": False, "slept_until": now, "last_capture": record.pause_checkpoint}
+        return self._change_sleeper(record, changes, along)
+
+    def set_deadline_while_asleep(self, record: Workspace, ends_at: float) -> Workspace | None:
+        return self._change_sleeper(record, {"ends_at": ends_at})
+
+    def time_out_asleep(self, record: Workspace, now: float) -> Workspace | None:
+        """End or pause a workspace that has slept past its timeout, and leave any other alone.
+
+        A wake or an extension that came first wins.
+        """
+        if record.state != "paused" or not record.is_asleep or record.sleeps(now):
+            return None
+        return self.keep_paused(record, record.ends_at) if record.auto_pause else self.expire(record, now)
+
+    def _change_sleeper(self, record: Workspace, changes: Item, along: Sequence[Update] = ()) -> Workspace | None:
+        unchanged = Attr("state").eq(record.state) & _is_asleep_as_in(record) & as_in(record)
+        return self._workspaces.change(record.id, changes, unchanged, along=along)
 
     def captured(
         self, record: Workspace, capture: Capture, now: float, then: Capture | None = None, *, is_saved: bool = False
@@ -77,7 +110,7 @@ class Pauses:
         return self._workspaces.change(record.id, changes, _is_taking(record, capture), add=unsaved)
 
     def capture_failed(self, record: Workspace, capture: Capture, why: str) -> Workspace | None:
-        changes = {"state": "running", "capture": None, "problem": why[-2000:]}
+        changes = {"state": "running", "capture": None, "problem": why[-2000:], "is_asleep": False}
         return self._workspaces.change(record.id, changes, _is_taking(record, capture))
 
     def no_longer_unsaved(self, workspace_id: str, checkpoint_id: str, *, is_saved: bool = True) -> None:
@@ -110,6 +143,8 @@ class Pauses:
             "problem": None,
             "boot_failed_at": None,
             "capture": None,
+            "is_asleep": False,
+            "woken_in": to_item(record.run) if record.is_asleep else None,
         }
         if place:
             host, reservation = place
@@ -118,6 +153,8 @@ class Pauses:
         paused = Attr("state").eq("paused") & as_in(record) & Attr("is_released").eq(place is not None)
         if record.is_moving:  # its owner may have paused it since, or changed its timeout
             paused &= _is_moving_as_in(record)
+        if record.is_asleep:  # likewise
+            paused &= _is_asleep_as_in(record)
 
         def by_this_call(item: Item) -> bool:
             return place is not None and item.get("booking") == place[1].booking
@@ -129,6 +166,8 @@ class Pauses:
         changes: Item = {"state": "paused", "problem": why[-2000:], "boot_failed_at": boot_failed_at}
         if boot_failed_at:  # another host would fail too
             changes["is_moving"] = False
+        elif record.woken_in:
+            changes["is_asleep"] = True
         return self._workspaces.change(record.id, changes, Attr("state").eq("starting") & as_in(record))
 
     def roll_back(self, record: Workspace, checkpoint: Checkpoint, why: str, now: float) -> Workspace | None:
@@ -140,12 +179,20 @@ class Pauses:
             "restore_memory": checkpoint.memory,
             "rollback": to_item(Rollback(at=now, reason=why, checkpoint_at=checkpoint.created_at)),
             "is_moving": False,  # its owner must learn of the loss before it runs on
+            "is_asleep": False,
         }
         changes |= dict.fromkeys(["capture", "unsaved", "problem"])
         return self._workspaces.change(record.id, changes, needs_host_as_in(record))
 
     def set_retention(self, workspace_id: str, team: str, now: float, seconds: int | None) -> Workspace | None:
         return self._set_option(workspace_id, team, now, {"keep_paused": seconds})
+
+    def set_auto_stop(self, workspace_id: str, team: str, now: float, seconds: int | None) -> Workspace | None:
+        return self._set_option(workspace_id, team, now, {"auto_stop": seconds, "active_at": now})
+
+    def note_activity(self, workspace_id: str, team: str, now: float) -> Workspace | None:
+        """Restart the count towards a workspace's `auto_stop`, as a request to it would."""
+        return self._set_option(workspace_id, team, now, {"active_at": now})
 
     def cancel_move(self, workspace_id: str, team: str, now: float) -> Workspace | None:
         """Cancel the automatic resume of a workspace that was paused to change hosts, so that it stays paused."""
@@ -160,16 +207,24 @@ class Pauses:
         return self._workspaces.change(workspace_id, changes, exists_for(team, now))
 
     def expire(self, record: Workspace, now: float) -> Workspace | None:
-        """End a paused workspace whose retention has run out. A resume that came first wins."""
-        return self._workspaces.end(
-            record.id, "expired", now, Attr("state").eq("paused") & as_in(record), team=record.team
-        )
+        """End a paused workspace whose retention, or a sleeping one whose timeout, has run out. A resume wins."""
+        paused = Attr("state").eq("paused") & as_in(record)
+        if record.is_asleep:
+            paused &= _is_asleep_as_in(record)
+        return self._workspaces.end(record.id, "expired", now, paused, team=record.team)
 
 
 def _is_moving_as_in(record: Workspace) -> ConditionBase:
+    return Attr("is_moving").eq(True) & _has_deadline_of(record)
+
+
+def _is_asleep_as_in(record: Workspace) -> ConditionBase:
+    return Attr("is_asleep").eq(True) & _has_deadline_of(record)
+
+
+def _has_deadline_of(record: Workspace) -> ConditionBase:
     # A range, because DynamoDB keeps more digits of a sum than a float has.
-    same_deadline = Attr("ends_at").gte(record.ends_at - 0.001) & Attr("ends_at").lte(record.ends_at + 0.001)
-    return Attr("is_moving").eq(True) & same_deadline
+    return Attr("ends_at").gte(record.ends_at - 0.001) & Attr("ends_at").lte(record.ends_at + 0.001)
 
 
 def _is_taking(record: Workspace, capture: Capture) -> ConditionBase:

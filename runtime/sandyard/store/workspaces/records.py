@@ -29,6 +29,7 @@ ACTIVE = Attr("state").is_in(["starting", "running"])
 _RESUMING = Attr("state").eq("starting") & Attr("generation").gt(0)
 _PREFIX = "workspace#"
 _MOVING = "moving"  # in the host index, in place of a host's id: workspaces that are between hosts
+_ASLEEP = "asleep#"  # likewise, with a fleet's name: workspaces that sleep, and will need a host when they wake
 _KEEP_ENDED_SECONDS = 7 * DAY
 _OUT_OF_POOL = dict.fromkeys([POOL_INDEX.partition_key, POOL_INDEX.sort_key])
 _UNLISTED = dict.fromkeys([TEAM_INDEX.partition_key, TEAM_INDEX.sort_key])
@@ -75,7 +76,9 @@ def live_for(team: str, now: float) -> ConditionBase:
 
 def exists_for(team: str, now: float) -> ConditionBase:
     """Return the condition that a workspace is the team's, and is live, pausing or paused."""
-    return live_for(team, now) | (Attr("team").eq(team) & Attr("state").is_in(["pausing", "paused"]))
+    has_timed_out_asleep = Attr("is_asleep").eq(True) & Attr("ends_at").lte(now) & ~Attr("auto_pause").eq(True)
+    is_stopped = Attr("state").eq("pausing") | (Attr("state").eq("paused") & ~has_timed_out_asleep)
+    return live_for(team, now) | (Attr("team").eq(team) & is_stopped)
 
 
 def as_in(record: Workspace) -> ConditionBase:
@@ -146,6 +149,11 @@ class Workspaces:
     def ids_between_hosts(self) -> set[str]:
         """Return the ids of the workspaces that have left one host and wait for another. The index lags."""
         return self.ids_on_host(_MOVING)
+
+    def ids_asleep(self, fleet: str, limit: int) -> list[str]:
+        """Return the ids of some workspaces that fell asleep on a fleet. One stays listed until it is released anew."""
+        items = self._table.query(Key(HOST_INDEX.partition_key).eq(_ASLEEP + fleet), HOST_INDEX, page_size=limit)
+        return [item[PARTITION_KEY].removeprefix(_PREFIX) for item in islice(items, limit)]
 
     def of_team(self, team: str, *, oldest_first: bool = False, beyond: str | None = None) -> Iterator[Workspace]:
         """Yield a team's workspaces that have not ended, by start time, after the `Workspace.position` in `beyond`."""
@@ -238,6 +246,8 @@ class Workspaces:
     def release(self, record: Workspace, now: float) -> bool:
         """Record that the host has cleaned up an ended or paused workspace. Safe to repeat."""
         listed_as = _MOVING if record.state == "paused" and record.is_moving else None
+        if record.state == "paused" and record.is_asleep:
+            listed_as = _ASLEEP + record.pool_fleet
         changes: Item = {HOST_INDEX.partition_key: listed_as, "is_released": True, "unsaved": None, "capture": None}
         if record.state == "ended":
             changes |= _erase_secrets_and_expire(now)
