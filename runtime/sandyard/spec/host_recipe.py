@@ -23,7 +23,7 @@ from sandyard.spec.runtime.host import CONFIG_DIR, HOST_FILE, HOST_PROCESSES, MA
 HOST_PYTHON = "3.12"  # Ubuntu 24.04's
 DATA_DEVICE = "/dev/sdf"
 PACKAGES = (
-    *("ca-certificates", "conntrack", "curl", "debian-archive-keyring", "e2fsprogs", "iproute2", "kmod"),
+    *("ca-certificates", "conntrack", "curl", "debian-archive-keyring", "e2fsprogs", "fuse3", "iproute2", "kmod"),
     *("mdadm", "mmdebstrap", "nftables", "python3-boto3", "xfsprogs"),
 )
 COMPONENT_LIMIT = 16_000
