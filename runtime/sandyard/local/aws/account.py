@@ -15,7 +15,6 @@ from sandyard.local.aws.cloudfront.service import CloudFront
 from sandyard.local.aws.patches import (  # noqa: F401
     autoscaling,
     compliance,
-    empty_uploads,
     expressions,
     load_balancing,
     records,

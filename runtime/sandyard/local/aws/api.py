@@ -8,15 +8,16 @@ from functools import partial
 from typing import Any
 
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
-from waitress.server import create_server
 from werkzeug import Request, Response
 
+from sandyard.local.aws import wsgi_server
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.cloudfront import protocol as cloudfront
 from sandyard.local.aws.deduplication import Deduplicator
 from sandyard.local.aws.extra_services.firewall_endpoints import FirewallEndpoints
 from sandyard.local.aws.extra_services.quotas import answer_about_quota
 from sandyard.local.aws.extra_services.services import ExtraServices
+from sandyard.local.aws.fast_paths import dynamodb, s3
 from sandyard.local.aws.faults import Faults
 from sandyard.local.aws.iam.access import Access
 from sandyard.local.aws.invoke import INVOKE_PATH, Invoker, invoke
@@ -25,7 +26,6 @@ from sandyard.local.aws.wire import error_for, has_token, path_style, scope_of
 
 # In the order that a first `pulumi up` needs them. Each takes up to a second to load.
 PRELOADED = ("sts", "ec2", "ssm", "iam", "s3", "s3control", "dynamodb", "logs", "elbv2", "lambda", "autoscaling")
-THREADS = 48
 NO_TOKEN = 'These are not the credentials of this local cloud. Run: eval "$(sandyard env)"'
 
 log = logging.getLogger(__name__)
@@ -42,20 +42,8 @@ class Api:
         self._deduplicator = Deduplicator()
 
     def start(self, listeners: list[socket.socket]) -> None:
-        logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-        server = create_server(
-            self,
-            sockets=listeners,
-            threads=THREADS,
-            connection_limit=2000,
-            asyncore_use_poll=True,
-            channel_timeout=3600,
-            max_request_body_size=5 * 2**30,
-            inbuf_overflow=8 * 2**20,
-            outbuf_overflow=8 * 2**20,
-            recv_bytes=256 * 1024,
-        )
-        threading.Thread(target=server.run, name="api", daemon=True).start()
+        for listener in listeners:
+            wsgi_server.start(self, listener)
         threading.Thread(target=self._preload, name="preload", daemon=True).start()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:
@@ -77,6 +65,10 @@ class Api:
     def _perform(self, request: Request, region: str, service: str) -> Response:
         """Pass the call to whatever implements its service, which is moto unless we have our own."""
         try:
+            if service == "dynamodb" and (answer := dynamodb.answer(request, region)):
+                return answer
+            if service == "s3" and (answer := s3.answer(request)):
+                return answer
             if service in self.extra_services.services:
                 return self.extra_services.answer(region, service, request)
             if service == "cloudfront":

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Literal
 
 from boltons.fileutils import atomic_save
-from waitress.channel import ClientDisconnected
 from werkzeug import Request, Response
 
+from sandyard.local.aws.wsgi_server import HangUpError
 from sandyard.spec.base import StoredRecord
 
 _SEARCHED_BYTES = 64 * 1024
@@ -77,16 +77,13 @@ def _name_of(request: Request) -> str:
 
 
 def _hang_up(request: Request) -> Response:
-    """Return a response that breaks off partway through its body, as a download can.
-
-    The exception makes waitress close the connection.
-    """
+    """Return a response that breaks off partway through its body, as a download can."""
     if request.method == "HEAD":  # its headers alone would be a whole reply
-        raise ClientDisconnected
+        raise HangUpError
 
     def half_a_body() -> Iterator[bytes]:
         yield b"{"
-        raise ClientDisconnected
+        raise HangUpError
 
     return Response(half_a_body(), headers={"Content-Length": "2"})
 

@@ -8,6 +8,8 @@ import hmac
 import re
 import time
 from datetime import UTC, datetime
+from functools import lru_cache
+from hashlib import sha256
 
 from botocore.auth import SIGV4_TIMESTAMP, S3SigV4Auth, S3SigV4QueryAuth, SigV4Auth
 from botocore.awsrequest import AWSRequest
@@ -18,10 +20,38 @@ from sandyard.local.aws.wire import body_of, scope_of, signer_of
 from sandyard.local.environment import function_credentials
 
 _AUTHORIZATION = re.compile(r"SignedHeaders=(?P<headers>[^,]+), *Signature=(?P<signature>\w+)")
+_PLAIN_HEADERS = "content-type;host;x-amz-date;x-amz-security-token;x-amz-target"
 
 
 def is_signed_by_a_function(request: Request, cloud_token: str) -> bool:
     """Return whether a request, or the URL that it goes to, has a valid signature by a function's credentials."""
+    return _is_plainly_signed(request, cloud_token) or _is_signed(request, cloud_token)
+
+
+def _is_plainly_signed(request: Request, cloud_token: str) -> bool:
+    """Check the signature of a call with no path or query, such as DynamoDB's, in a tenth of botocore's time."""
+    environ, (region, service) = request.environ, scope_of(request)
+    signed = _AUTHORIZATION.search(environ.get("HTTP_AUTHORIZATION", ""))
+    if not signed or environ["REQUEST_URI"] != "/" or service == "s3" or signed["headers"] != _PLAIN_HEADERS:
+        return False
+    signed_at = environ.get("HTTP_X_AMZ_DATE", "")
+    headers = "".join(f"{name}:{request.headers.get(name, '')}\n" for name in _PLAIN_HEADERS.split(";"))
+    canonical = "\n".join([request.method, "/", "", headers, _PLAIN_HEADERS, sha256(body_of(request)).hexdigest()])
+    scope = f"{signed_at[:8]}/{region}/{service}/aws4_request"
+    text = "\n".join(["AWS4-HMAC-SHA256", signed_at, scope, sha256(canonical.encode()).hexdigest()])
+    expected = hmac.digest(_signing_key(signer_of(request), cloud_token, scope), text.encode(), "sha256").hex()
+    return hmac.compare_digest(signed["signature"].encode(), expected.encode())
+
+
+@lru_cache(64)
+def _signing_key(role: str, cloud_token: str, scope: str) -> bytes:
+    key = f"AWS4{function_credentials(role, cloud_token).secret}".encode()
+    for part in scope.split("/"):
+        key = hmac.digest(key, part.encode(), "sha256")
+    return key
+
+
+def _is_signed(request: Request, cloud_token: str) -> bool:
     role, (region, service) = signer_of(request), scope_of(request)
     credentials = Credentials(role, function_credentials(role, cloud_token).secret)
     signer: SigV4Auth

@@ -41,7 +41,7 @@ def body_of(request: Request) -> bytes:
 def _credential_of(request: Request) -> re.Match[str] | None:
     """Return the parts of the credential in the request's header or, for a presigned URL, in its query."""
     return CREDENTIAL.search(
-        request.headers.get("Authorization") or f"Credential={request.args.get('X-Amz-Credential')}"
+        request.environ.get("HTTP_AUTHORIZATION") or f"Credential={request.args.get('X-Amz-Credential')}"
     )
 
 

@@ -3,13 +3,15 @@
 import json
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 
+from cachetools import LRUCache
 from werkzeug import Request, Response
 
 from sandyard.local.aws.iam.actions import Permission, required_permissions
 from sandyard.local.aws.iam.calls import Call, append_call
+from sandyard.local.aws.iam.likeness import likeness
 from sandyard.local.aws.iam.policies import Policies, policies_for
 from sandyard.local.aws.iam.simulator import Simulator
 from sandyard.local.aws.wire import ACCOUNT_ID, access_denied, scope_of, signer_of
@@ -30,6 +32,8 @@ class Access:
         self._starting = threading.Lock()
         # The policies are part of the key, so a change to one takes effect at once.
         self._decide_once = lru_cache(_CACHE_SIZE)(self._decide)
+        self._answers: LRUCache[Hashable, str | None] = LRUCache(_CACHE_SIZE)
+        self._asking = threading.Lock()
 
     def apply(self, request: Request, perform: Callable[[], Response]) -> Response:
         """Perform the call if IAM would allow it, and otherwise return an access-denied error."""
@@ -67,11 +71,18 @@ class Access:
         return next((call for call in calls if call.refusal), None)
 
     def _decide(self, caller: str, permission: Permission, region: str, policies: Policies | None) -> Call:
-        assert self._simulator
-        reason = refusal(self._simulator, policies, permission, region) if policies else "there is no such role or user"
+        reason = self._ask(permission, region, policies) if policies else "there is no such role or user"
         call = _call(caller, permission, reason)
         append_call(self._state.calls, call)
         return call
+
+    def _ask(self, permission: Permission, region: str, policies: Policies) -> str | None:
+        assert self._simulator
+        question = likeness(permission, policies), region, policies
+        with self._asking:
+            if question not in self._answers:
+                self._answers[question] = refusal(self._simulator, policies, permission, region)
+            return self._answers[question]
 
     def _refuse(self, request: Request, call: Call) -> Response:
         log.warning("%s", call)

@@ -1,4 +1,4 @@
-"""Patches to moto and waitress, where they behave differently from AWS or are too slow.
+"""Patches to moto, where it behaves differently from AWS or is too slow.
 
 Importing a module of this package applies its patches to the whole process.
 """
