@@ -8,6 +8,10 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import boto3
+
+LIBRARIES = Path(boto3.__file__).parents[1]  # the cloud's own, which need not be in its Python's site-packages
+
 
 def unpack(archive: bytes, parent: Path) -> Path:
     """Return a folder below `parent` with the zip's files. Each zip is unpacked once, and the folder is shared."""
@@ -36,4 +40,4 @@ def add_native_modules(code: Path, runtime: str, architecture: str) -> None:
     for module in code.rglob(f"*{suffix}"):
         ours = module.with_name(module.name.removesuffix(suffix) + sysconfig.get_config_var("EXT_SUFFIX"))
         with suppress(FileExistsError):
-            ours.symlink_to(Path(sysconfig.get_path("platlib"), ours.relative_to(code)))
+            ours.symlink_to(LIBRARIES / ours.relative_to(code))

@@ -8,7 +8,6 @@ import signal
 import socket
 import subprocess
 import sys
-import sysconfig
 import time
 import uuid
 import zipfile
@@ -21,7 +20,7 @@ from sandyard.local.deployment import Function
 from sandyard.local.environment import aws_variables, function_credentials
 from sandyard.local.state import StateDirectory
 from sandyard.local.tasks import spawn
-from sandyard.local.unpack import add_native_modules, unpack
+from sandyard.local.unpack import LIBRARIES, add_native_modules, unpack
 
 MAX_WORKERS = 32
 MAX_PAYLOAD_BYTES = 6 * 1024 * 1024
@@ -177,7 +176,7 @@ class Pool:
         with theirs, (self._state.logs / f"lambda-{function.name}.log").open("ab") as output:
             process = await asyncio.create_subprocess_exec(
                 # Isolated, with no site-packages, and unbuffered so that the log never lags.
-                *(sys.executable, "-ISu", RUNTIME, str(theirs.fileno()), sysconfig.get_path("purelib")),
+                *(sys.executable, "-ISu", RUNTIME, str(theirs.fileno()), LIBRARIES),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
