@@ -184,6 +184,7 @@ class Platform(Component):
             adopt=adopt.table if adopt else None,
             target=self._own_target or LAMBDA_TARGET,
             before_settings_change=[removed_key_hook(self), stranded_work_hook(self, self.stack)],
+            sandbox_url=self.ingress.sandbox_url if self.ingress.cloudfront else None,
         )
 
     def _allowlist_args(self) -> EgressAllowlistArgs:

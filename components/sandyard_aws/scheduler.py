@@ -1,13 +1,19 @@
 """The `Scheduler` component: the control plane."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import pulumi
 import pulumi_aws as aws
 
 from sandyard.spec.runtime import table
-from sandyard.spec.runtime.settings import BUCKET_VARIABLE, SETTINGS_KEY, TABLE_VARIABLE, PlatformSettings
+from sandyard.spec.runtime.settings import (
+    BUCKET_VARIABLE,
+    SANDBOX_URL_VARIABLE,
+    SETTINGS_KEY,
+    TABLE_VARIABLE,
+    PlatformSettings,
+)
 from sandyard.spec.runtime.table import Index
 from sandyard_aws.bundling.bundle import LAMBDA, LAMBDA_TARGET, Bundle, Target, build_bundle
 from sandyard_aws.resources.compliance.kms import grant_key, grant_schedule_key, key_grants, object_encryption
@@ -31,6 +37,8 @@ class SchedulerArgs(ComponentArgs):
     """The Python and processor that the functions run on."""
     before_settings_change: Sequence[pulumi.ResourceHook] = ()
     """Pulumi hooks to run before the settings object is updated."""
+    sandbox_url: pulumi.Input[str] | None = None
+    """With CloudFront, `Ingress.sandbox_url`, through which the console's terminal reaches workspaces."""
 
 
 class Scheduler(Component):
@@ -76,9 +84,10 @@ class Scheduler(Component):
         )
         self.api_role = service_role(self, "api", "lambda")
         self.tick_role = service_role(self, "tick", "lambda")
+        for_console = {SANDBOX_URL_VARIABLE: args.sandbox_url} if args.sandbox_url else {}
         # Memory buys processor time, and 1769 MB is one whole core.
-        self.api = self._function("api", self.api_role, memory_mb=1769, timeout=60)
-        self.tick = self._function("tick", self.tick_role, memory_mb=1024, timeout=120)
+        self.api = self._function("api", self.api_role, memory_mb=1769, timeout=60, variables=for_console)
+        self.tick = self._function("tick", self.tick_role, memory_mb=1024, timeout=120, variables={})
         # A tick that failed or waited is not worth running: the next one sees all that it would have.
         self.tick_invoke_config = aws.lambda_.FunctionEventInvokeConfig(
             f"{name}-tick",
@@ -183,7 +192,9 @@ class Scheduler(Component):
             opts=self.protected_child(retain_on_delete=retain, import_=adopt, depends_on=key_grants(self, "dynamodb")),
         )
 
-    def _function(self, purpose: str, role: aws.iam.Role, memory_mb: int, timeout: int) -> aws.lambda_.Function:
+    def _function(
+        self, purpose: str, role: aws.iam.Role, memory_mb: int, timeout: int, variables: Mapping[str, pulumi.Input[str]]
+    ) -> aws.lambda_.Function:
         logs, may_log = log_group_with_writer(self, purpose, role)
         target = self.bundle.target
         return aws.lambda_.Function(
@@ -197,7 +208,7 @@ class Scheduler(Component):
             memory_size=memory_mb,
             timeout=timeout,
             environment=aws.lambda_.FunctionEnvironmentArgs(
-                variables={TABLE_VARIABLE: self.table.name, BUCKET_VARIABLE: self._bucket.bucket}
+                variables={TABLE_VARIABLE: self.table.name, BUCKET_VARIABLE: self._bucket.bucket, **variables}
             ),
             kms_key_arn=self.compliance.kms_key,
             logging_config=aws.lambda_.FunctionLoggingConfigArgs(log_format="Text", log_group=logs.name),

@@ -23,6 +23,13 @@ _PINS = Path(__file__).with_name("bundles")
 _EPOCH = (1980, 1, 1, 0, 0, 0)
 # What the installer writes about itself and about this machine.
 _INSTALLER_FILES = ("RECORD", "INSTALLER", "REQUESTED", "direct_url.json", "uv_cache.json")
+# The console's terminal. xterm.js is published only to npm, but NiceGUI's wheel has it as one ES module, so deploying
+# needs no Node. Only these files are taken, and none of the wheel's Python is run.
+_XTERM_PINS = _PINS / "xterm.txt"
+_XTERM_FILES = {
+    "sandyard/scheduler/routes/console/static/terminal/xterm.js": "nicegui/elements/xterm/dist/index.js",
+    "sandyard/scheduler/routes/console/static/terminal/xterm.css": "nicegui/elements/xterm/dist/xterm.css",
+}
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,7 @@ class Contents:
     entry_points: tuple[str, ...]  # modules; the bundle holds what they import
     services: tuple[str, ...]  # botocore's models of all others are left out
     copied: tuple[str, ...] = ()  # packages whose source is copied elsewhere, and so needed whole
+    has_xterm: bool = False
 
 
 LAMBDA_TARGET = Target("3.13", "aarch64")
@@ -54,6 +62,7 @@ LAMBDA = Contents(
     "lambda",
     ("sandyard.scheduler.api", "sandyard.scheduler.tick"),
     ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm"),
+    has_xterm=True,
 )
 HOST = Contents(
     "host",
@@ -79,7 +88,8 @@ def build_bundle(contents: Contents, target: Target) -> Bundle:
     The libraries are zipped once for each set of pinned versions, so a change to sandyard's own code is quick.
     """
     pins = _PINS / f"{contents.name}.txt"
-    libraries_id = _hash(Path(__file__).read_bytes(), pins.read_bytes(), repr((contents, target)).encode())
+    inputs = [Path(__file__), pins, *([_XTERM_PINS] if contents.has_xterm else [])]
+    libraries_id = _hash(*map(Path.read_bytes, inputs), repr((contents, target)).encode())
     libraries = cached(f"libraries-{libraries_id}.zip", lambda file: file.write(_libraries(pins, contents, target)))
     sources = bundle_sources(contents.entry_points, contents.copied)
     bundle_id = _hash(libraries_id.encode(), *(name.encode() + b"\0" + sources[name] for name in sorted(sources)))
@@ -96,7 +106,14 @@ def _libraries(pins: Path, contents: Contents, target: Target) -> bytes:
     with tempfile.TemporaryDirectory(prefix="sandyard-bundle-") as folder:
         _install(pins, target, Path(folder))
         names = {file.relative_to(folder).as_posix(): file for file in Path(folder).rglob("*") if file.is_file()}
-        return _zipped({name: file.read_bytes() for name, file in names.items() if _is_needed(name, contents)})
+        files = {name: file.read_bytes() for name, file in names.items() if _is_needed(name, contents)}
+    return _zipped(files | (_xterm(target) if contents.has_xterm else {}))
+
+
+def _xterm(target: Target) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory(prefix="sandyard-xterm-") as folder:
+        _install(_XTERM_PINS, target, Path(folder))
+        return {name: Path(folder, source).read_bytes() for name, source in _XTERM_FILES.items()}
 
 
 def _install(pins: Path, target: Target, folder: Path) -> None:

@@ -8,7 +8,7 @@ import typer
 
 from sandyard.cli.image import builds, promote
 from sandyard.cli.stack import check, cost, doctor, egress, env, hosts, init, keys, local, secret, smoke, status, usage
-from sandyard.cli.workspace import cp, kill, replay, run, shell, trace
+from sandyard.cli.workspace import console, cp, kill, replay, run, shell, trace
 from sandyard.cli.workspace.list import list_workspaces
 from sandyard.client.errors import CliError
 
@@ -27,6 +27,7 @@ app.command()(smoke.smoke)
 app.command()(env.env)
 app.command()(status.status)
 app.command()(hosts.hosts)
+app.command()(console.console)
 app.command()(run.run)
 app.command()(shell.shell)
 app.command("list")(list_workspaces)

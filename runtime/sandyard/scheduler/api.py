@@ -12,6 +12,7 @@ from sandyard.scheduler.errors import ApiError, NotYetBuiltError
 from sandyard.scheduler.monitoring import emit
 from sandyard.scheduler.routes.authentication import Callers
 from sandyard.scheduler.routes.checkpoints import CheckpointRoutes
+from sandyard.scheduler.routes.console.routes import ConsoleRoutes
 from sandyard.scheduler.routes.context import Reply, refusal, reply
 from sandyard.scheduler.routes.templates.builds import BuildRoutes
 from sandyard.scheduler.routes.templates.templates import TemplateRoutes
@@ -22,7 +23,7 @@ from sandyard.store.connect import STORE_ERRORS, Store
 log = Logger(service="api")
 
 # Add a new group of routes here. See `sandyard.scheduler.routes`.
-ROUTE_GROUPS = (WorkspaceRoutes, CheckpointRoutes, TemplateRoutes, BuildRoutes)
+ROUTE_GROUPS = (WorkspaceRoutes, CheckpointRoutes, TemplateRoutes, BuildRoutes, ConsoleRoutes)
 
 # What to do instead of calling a route that is not supported, by a part of its path.
 _INSTEAD = {

@@ -21,6 +21,7 @@ from sandyard.store.teams.api_keys import ApiKeys
 from sandyard.store.teams.quotas import Quotas
 from sandyard.store.teams.rates import Rates
 from sandyard.store.teams.records import Teams
+from sandyard.store.teams.tickets import Tickets
 from sandyard.store.teams.usage import Usage
 from sandyard.store.templates.files import SIGNING_CONFIG, Logins, Uploads
 from sandyard.store.templates.queue import BuildQueue
@@ -98,6 +99,7 @@ class Store:
         self.inboxes = HostInboxes(records)
         self.leases = Leases(records)
         self.api_keys = ApiKeys(records)
+        self.tickets = Tickets(records)
         self.ticks = Ticks(records, cache(lambda: session.client("lambda", config=client_config(read_timeout=5))))
 
     @classmethod

@@ -24,6 +24,12 @@ _PREFLIGHT = {
     hdrs.ACCESS_CONTROL_ALLOW_HEADERS: "*, Authorization",
     hdrs.ACCESS_CONTROL_MAX_AGE: "7200",
 }
+# A guest's file may be sent under the console's name, so it must never become a page, a script or a service worker.
+_DATA_ONLY = {
+    hdrs.ACCESS_CONTROL_ALLOW_ORIGIN: "*",
+    "Content-Security-Policy": "sandbox",
+    "X-Content-Type-Options": "nosniff",
+}
 
 
 class EnvdService:
@@ -58,6 +64,6 @@ class EnvdService:
 
 
 async def allow_any_origin(request: web.Request, response: web.StreamResponse) -> None:
-    """Add the CORS header to each of envd's responses, refusals included, just before it is sent."""
+    """Add the headers that let any page read envd's responses, refusals included, and let no browser run them."""
     if _ARRIVED_AT in request:
-        response.headers[hdrs.ACCESS_CONTROL_ALLOW_ORIGIN] = "*"
+        response.headers.update(_DATA_ONLY)

@@ -19,6 +19,8 @@ SETTINGS_KEY = "settings/platform.json"
 # The environment of both Lambda functions.
 TABLE_VARIABLE = "SANDYARD_TABLE"
 BUCKET_VARIABLE = "SANDYARD_BUCKET"
+# The API function's alone, with CloudFront. In the settings, it would make every host wait for the distribution.
+SANDBOX_URL_VARIABLE = "SANDYARD_SANDBOX_URL"
 
 BUILD_LOGS_PREFIX = "builds/"
 GUEST_FILES_PREFIX = "guest/"

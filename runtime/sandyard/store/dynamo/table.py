@@ -177,6 +177,11 @@ class Table:
     def delete(self, item_key: Item) -> None:
         self._client.delete_item(TableName=self._name, Key=encode(item_key))
 
+    def take(self, item_key: Item) -> Item | None:
+        """Delete an item and return it. Of several callers, at most one gets it."""
+        reply = self._client.delete_item(TableName=self._name, Key=encode(item_key), ReturnValues="ALL_OLD")
+        return decode(reply["Attributes"]) if reply.get("Attributes") else None
+
     def _update_alone(self, update: Update, returning: Literal["ALL_NEW", "NONE"]) -> Item | None:
         parameters = self._parameters(update)
         if update.is_done:
