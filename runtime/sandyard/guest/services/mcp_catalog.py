@@ -3,15 +3,20 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 
-from sandyard.guest.services.mcp_servers import (
+from sandyard.guest.services.mcp_protocol import (
+    HANDSHAKE_VERSIONS,
     IDENTITY,
+    INTERNAL_ERROR,
     INVALID_PARAMS,
     NO_SUCH_METHOD,
-    PROTOCOL_VERSIONS,
+    NO_SUCH_RESOURCE,
+    VERSIONS,
     Json,
     RpcError,
-    Server,
+    stateless_result,
+    without_header_annotations,
 )
+from sandyard.guest.services.mcp_servers import Server
 
 # The capability that each needs, and the key of its items.
 _LISTS = {
@@ -20,20 +25,37 @@ _LISTS = {
     "resources/list": ("resources", "resources"),
     "resources/templates/list": ("resources", "resourceTemplates"),
 }
-_MAX_PAGES = 100
+_CAPABILITIES: Json = {"tools": {}, "prompts": {}, "resources": {}}
 
 
-def answer(servers: Sequence[Server], method: str, params: Json) -> Json:
-    """Return the result of one MCP request, from the server or servers that it concerns."""
+def answer_stateless(servers: Sequence[Server], method: str, params: Json) -> Json:
+    """Return the result of a request in the stateless revision."""
+    if method == "server/discover":
+        return stateless_result(method, {"supportedVersions": VERSIONS, "capabilities": _CAPABILITIES})
+    try:
+        return stateless_result(method, _from_servers(servers, method, params))
+    except RpcError as error:
+        if error.code == NO_SUCH_RESOURCE:
+            raise RpcError(INVALID_PARAMS, str(error), error.error.get("data")) from None
+        raise
+
+
+def answer_with_handshake(servers: Sequence[Server], method: str, params: Json) -> Json:
+    """Return the result of a request in one of the revisions that begin with `initialize`."""
     if method == "initialize":
         asked = params.get("protocolVersion")
-        return {
-            "protocolVersion": asked if asked in PROTOCOL_VERSIONS else PROTOCOL_VERSIONS[0],
-            "capabilities": {"tools": {}, "prompts": {}, "resources": {}},
-            "serverInfo": IDENTITY,
-        }
+        version = asked if asked in HANDSHAKE_VERSIONS else HANDSHAKE_VERSIONS[0]
+        return {"protocolVersion": version, "capabilities": _CAPABILITIES, "serverInfo": IDENTITY}
     if method == "ping":
         return {}
+    result = _from_servers(servers, method, params)
+    if result.get("resultType", "complete") != "complete":
+        raise RpcError(INTERNAL_ERROR, f"the server needs more input, which takes a client of revision {VERSIONS[0]}")
+    return result
+
+
+def _from_servers(servers: Sequence[Server], method: str, params: Json) -> Json:
+    """Return the result of one request, from the server or servers that it concerns."""
     if method in _LISTS:
         lists = _from_each(servers, lambda server: list(_items(server, method)))
         return {_LISTS[method][1]: [item for items in lists for item in items]}
@@ -61,14 +83,10 @@ def _items(server: Server, method: str) -> Iterator[Json]:
     capability, key = _LISTS[method]
     if capability not in server.capabilities():
         return
-    params: Json = {}
-    for _ in range(_MAX_PAGES):
-        page = server.request(method, params)
-        for item in page.get(key) or []:
-            yield item if capability == "resources" else {**item, "name": f"{server.name}-{item['name']}"}
-        if not page.get("nextCursor"):
-            return
-        params = {"cursor": page["nextCursor"]}
+    for item in server.items(method, key):
+        if "inputSchema" in item:
+            item["inputSchema"] = without_header_annotations(item["inputSchema"])
+        yield item if capability == "resources" else {**item, "name": f"{server.name}-{item['name']}"}
 
 
 def _by_name(servers: Sequence[Server], method: str, params: Json) -> Json:

@@ -12,21 +12,23 @@ from typing import Any
 
 from sandyard.guest.services import mcp_catalog
 from sandyard.guest.services.mcp_choice import READY_PATH, read_choice, read_servers
-from sandyard.guest.services.mcp_servers import (
+from sandyard.guest.services.mcp_protocol import (
     INTERNAL_ERROR,
     INVALID_REQUEST,
-    MAX_MESSAGE,
-    CommandServer,
+    MISSING_CAPABILITY,
+    NO_SUCH_METHOD,
     Json,
-    RemoteServer,
     RpcError,
-    Server,
+    check_stateless,
+    is_stateless,
     rpc,
 )
+from sandyard.guest.services.mcp_servers import MAX_MESSAGE, CommandServer, RemoteServer, Server
 
 PATH = "/mcp"
 # A load balancer closes a connection that stays silent.
 _KEEP_ALIVE_SECONDS = 15
+_STATELESS_STATUSES = {NO_SUCH_METHOD: 404, MISSING_CAPABILITY: 400}
 
 
 class Endpoint(ThreadingHTTPServer):
@@ -46,13 +48,14 @@ class Endpoint(ThreadingHTTPServer):
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self.socket.bind(self.server_address)
 
-    def answer(self, request: Json) -> Json:
+    def answer(self, request: Json, stateless: bool) -> Json:
         """Return the JSON-RPC response to one request."""
         try:
             chosen = read_choice(self._folder)
             servers: list[Server] = [*self.commands, *self._remotes]
             servers = [server for server in servers if server.name in chosen or not chosen]
-            result = mcp_catalog.answer(servers, str(request["method"]), dict(request.get("params") or {}))
+            answer = mcp_catalog.answer_stateless if stateless else mcp_catalog.answer_with_handshake
+            result = answer(servers, str(request["method"]), dict(request.get("params") or {}))
             return rpc(id=request["id"], result=result)
         except RpcError as error:
             return rpc(id=request["id"], error=error.error)
@@ -89,7 +92,12 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(400, f"expected one JSON-RPC message of at most {MAX_MESSAGE} bytes")
         if "method" not in message or "id" not in message:
             return self._reply(202, None)
-        return self._answer(message)
+        if stateless := is_stateless(message, self.headers):
+            try:
+                check_stateless(message, self.headers)
+            except RpcError as error:
+                return self._reply(400, rpc(id=message["id"], error=error.error))
+        return self._answer(message, stateless)
 
     def log_message(self, format: str, *args: Any) -> None:
         """Log nothing, since requests are in the trace."""
@@ -112,12 +120,14 @@ class _Handler(BaseHTTPRequestHandler):
             raise ValueError(size)
         return self.rfile.read(size)
 
-    def _answer(self, request: Json) -> None:
+    def _answer(self, request: Json, stateless: bool) -> None:
         answers = queue.SimpleQueue[Json]()
-        threading.Thread(target=lambda: answers.put(self.server.answer(request)), daemon=True).start()
+        threading.Thread(target=lambda: answers.put(self.server.answer(request, stateless)), daemon=True).start()
         can_stream = "text/event-stream" in self.headers.get("Accept", "")
         with suppress(queue.Empty):
-            return self._reply(200, answers.get(timeout=_KEEP_ALIVE_SECONDS if can_stream else None))
+            answer = answers.get(timeout=_KEEP_ALIVE_SECONDS if can_stream else None)
+            status = _STATELESS_STATUSES.get(answer.get("error", {}).get("code"), 200) if stateless else 200
+            return self._reply(status, answer)
         self._begin(200, {"Content-Type": "text/event-stream", "Connection": "close"})
         while True:
             try:

@@ -13,34 +13,34 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from http.client import HTTPException, HTTPResponse
-from typing import IO, Any
+from typing import IO
 
-Json = dict[str, Any]
+from sandyard.guest.services.mcp_protocol import (
+    HANDSHAKE_VERSIONS,
+    IDENTITY,
+    INTERNAL_ERROR,
+    NO_SUCH_METHOD,
+    VERSION_HEADER,
+    Json,
+    RpcError,
+    handshake_params,
+    rpc,
+    stateless_headers,
+    stateless_params,
+)
 
-PROTOCOL_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
-IDENTITY = {"name": "sandyard", "version": "1"}
 MAX_MESSAGE = 32 * 2**20
 CALL_SECONDS = 3600
 INITIALIZE_SECONDS = 120
-
-INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS, INTERNAL_ERROR = -32600, -32601, -32602, -32603
-
-
-class RpcError(Exception):
-    """A JSON-RPC error. `error` is the object to send to the client."""
-
-    def __init__(self, code: int, message: str, data: object = None) -> None:
-        super().__init__(message)
-        self.error = {"code": code, "message": message, **({} if data is None else {"data": data})}
+_MAX_PAGES = 100
 
 
 class _SessionLostError(Exception):
     """The server has forgotten the session. It did not process the message, which is safe to send again."""
 
 
-def rpc(**fields: object) -> Json:
-    """Return a JSON-RPC message with these fields."""
-    return {"jsonrpc": "2.0", **fields}
+class _UnreachableError(RpcError):
+    """The server gave no answer of its own, so asking it in another revision would not help."""
 
 
 class Server(ABC):
@@ -49,7 +49,8 @@ class Server(ABC):
     def __init__(self, name: str) -> None:
         self.name = name
         self._ids = itertools.count(1)
-        self._initialize_result: Json | None = None
+        self._initialize_result: Json | None = None  # or a stateless server's answer to `server/discover`
+        self._is_stateless = False
         self._connecting = threading.Lock()
 
     @abstractmethod
@@ -64,9 +65,7 @@ class Server(ABC):
         with self._connecting:
             if self._initialize_result is None:
                 self._open()
-                hello = {"protocolVersion": PROTOCOL_VERSIONS[0], "capabilities": {}, "clientInfo": IDENTITY}
-                self._initialize_result = self._ask("initialize", hello, INITIALIZE_SECONDS)
-                self._exchange(rpc(method="notifications/initialized"), INITIALIZE_SECONDS)
+                self._connect()
             return dict((self._initialize_result or {}).get("capabilities") or {})
 
     def request(self, method: str, params: Json) -> Json:
@@ -79,7 +78,35 @@ class Server(ABC):
                 self._initialize_result = None
         raise self._failure("keeps losing its session")
 
+    def items(self, method: str, key: str) -> Iterator[Json]:
+        """Yield the items on every page of one of the server's lists."""
+        params: Json = {}
+        for _ in range(_MAX_PAGES):
+            page = self.request(method, params)
+            yield from page.get(key) or []
+            if not page.get("nextCursor"):
+                return
+            params = {"cursor": page["nextCursor"]}
+
+    def _connect(self) -> None:
+        """Shake hands, or else go stateless. In the other order an old server might hang, or end."""
+        hello = {"protocolVersion": HANDSHAKE_VERSIONS[0], "capabilities": {}, "clientInfo": IDENTITY}
+        self._is_stateless = False
+        try:
+            self._initialize_result = self._ask("initialize", hello, INITIALIZE_SECONDS)
+        except _UnreachableError:
+            raise
+        except RpcError as refusal:
+            self._is_stateless = True
+            try:
+                self._initialize_result = self._ask("server/discover", {}, INITIALIZE_SECONDS)
+            except RpcError:
+                raise refusal from None
+        else:
+            self._exchange(rpc(method="notifications/initialized"), INITIALIZE_SECONDS)
+
     def _ask(self, method: str, params: Json, timeout: float) -> Json:
+        params = stateless_params(params) if self._is_stateless else handshake_params(params)
         answer = self._exchange(rpc(id=next(self._ids), method=method, params=params), timeout)
         if isinstance(error := answer.get("error"), dict):
             raise RpcError(error.get("code", INTERNAL_ERROR), str(error.get("message")), error.get("data"))
@@ -87,8 +114,8 @@ class Server(ABC):
             raise self._failure("gave no answer")
         return result
 
-    def _failure(self, what: str) -> RpcError:
-        return RpcError(INTERNAL_ERROR, f"the MCP server {self.name} {what}")
+    def _failure(self, what: str, kind: type[RpcError] = RpcError) -> RpcError:
+        return kind(INTERNAL_ERROR, f"the MCP server {self.name} {what}")
 
 
 class CommandServer(Server):
@@ -119,10 +146,10 @@ class CommandServer(Server):
             self._send(message)
             return answers.get(timeout=timeout) if "id" in message else {}
         except queue.Empty:
-            raise self._failure(f"did not answer in {timeout:g} s") from None
+            raise self._failure(f"did not answer in {timeout:g} s", _UnreachableError) from None
         except (OSError, ValueError):
             self._initialize_result = None
-            raise self._failure("has ended; see the log of the mcp service") from None
+            raise self._failure("has ended; see the log of the mcp service", _UnreachableError) from None
         finally:
             waiting.pop(message.get("id"), None)
 
@@ -169,6 +196,14 @@ class RemoteServer(Server):
         super().__init__(name)
         self._url = url
         self._session: str | None = None
+        self._input_schemas: dict[object, object] = {}
+
+    def request(self, method: str, params: Json) -> Json:
+        self.capabilities()
+        if self._is_stateless and method == "tools/call":  # a tool's schema says which headers its call needs
+            tools = self.items("tools/list", "tools")
+            self._input_schemas = {tool.get("name"): tool.get("inputSchema") for tool in tools}
+        return super().request(method, params)
 
     def _open(self) -> None:
         self._session = None
@@ -177,8 +212,10 @@ class RemoteServer(Server):
         headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
         if self._session:
             headers["Mcp-Session-Id"] = self._session
-        if self._initialize_result:
-            headers["MCP-Protocol-Version"] = str(self._initialize_result.get("protocolVersion"))
+        if self._is_stateless:
+            headers |= stateless_headers(message, self._input_schemas.get(message["params"].get("name")))
+        elif self._initialize_result:
+            headers[VERSION_HEADER] = str(self._initialize_result.get("protocolVersion"))
         request = urllib.request.Request(self._url, json.dumps(message).encode(), headers)
         try:
             # A new opener reads the trusted authorities again, which change with the host.
@@ -189,9 +226,13 @@ class RemoteServer(Server):
         except urllib.error.HTTPError as error:
             if error.code == 404 and self._session and self._initialize_result:
                 raise _SessionLostError from None
-            raise self._failure(f"answered {error.code}: {error.read(300).decode(errors='replace')}") from None
+            body = error.read(MAX_MESSAGE)
+            with suppress(ValueError, KeyError, TypeError):  # a stateless server sends some errors with 400 or 404
+                if self._is_stateless and isinstance((answer := json.loads(body))["error"]["code"], int):
+                    return dict(answer)
+            raise self._failure(f"answered {error.code}: {body[:300].decode(errors='replace')}") from None
         except (OSError, HTTPException, ValueError) as error:
-            raise self._failure(f"cannot be reached: {error}") from None
+            raise self._failure(f"cannot be reached: {error}", _UnreachableError) from None
 
 
 def _messages(response: HTTPResponse) -> Iterator[Json]:

@@ -2,10 +2,12 @@
 
 import hashlib
 import struct
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import islice
+from functools import cached_property
+from itertools import islice, takewhile
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, ValidationError, model_validator
@@ -161,14 +163,21 @@ class Contents:
         """Return each file's extents, validated to be in order, disjoint, block-aligned and within their files and
         packs.
         """
+        self._verify()
+        records = _RECORD.iter_unpack(self.index)
+        return {file.name: list(self._checked(file, islice(records, file.extents))) for file in self.manifest.files}
+
+    @cached_property
+    def _packs(self) -> list[tuple[str, int]]:
+        return list(self.manifest.packs.items())
+
+    def _verify(self) -> None:
         manifest = self.manifest
         if len(self.index) != manifest.index_size or hashlib.sha256(self.index).hexdigest() != manifest.index_sha256:
             raise SnapshotCorruptError(f"the index of {manifest.id} does not match its checksum")
-        records = _RECORD.iter_unpack(self.index)
-        return {file.name: list(self._checked(file, islice(records, file.extents))) for file in manifest.files}
 
     def _checked(self, file: File, records: Iterator[tuple[int, int, int, int, int, bytes]]) -> Iterator[Extent]:
-        packs, reached = list(self.manifest.packs.items()), 0
+        packs, reached = self._packs, 0
         for start, length, number, position, stored, digest in records:
             end = start + length
             in_file = (
@@ -179,3 +188,26 @@ class Contents:
                 raise SnapshotCorruptError(f"{self.manifest.id} has an impossible extent at {start} of {file.name}")
             yield Extent(start, end, Chunk(digest, packs[number][0], position, stored) if in_pack else None)
             reached = end
+
+
+class FileExtents:
+    """One file's extents, for a reader that needs few of them. They are looked up in the index, and checked then."""
+
+    def __init__(self, contents: Contents, name: str) -> None:
+        contents._verify()
+        files = contents.manifest.files
+        if (place := next((place for place, file in enumerate(files) if file.name == name), None)) is None:
+            raise SnapshotCorruptError(f"{contents.manifest.id} has no {name}")
+        self._contents, self._file = contents, files[place]
+        self._records = memoryview(contents.index)[sum(file.extents for file in files[:place]) * _RECORD.size :]
+        self.size = self._file.size
+
+    def within(self, start: int, end: int) -> Iterator[Extent]:
+        """Yield the extents that overlap a range of bytes, in order."""
+        numbers = range(self._file.extents)
+        first = bisect_right(numbers, start, key=lambda number: sum(self._record(number)[:2]))
+        overlapping = takewhile(lambda record: record[0] < end, map(self._record, numbers[first:]))
+        return self._contents._checked(self._file, overlapping)
+
+    def _record(self, number: int) -> tuple[int, int, int, int, int, bytes]:
+        return _RECORD.unpack_from(self._records, number * _RECORD.size)
