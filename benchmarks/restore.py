@@ -1,12 +1,16 @@
-"""The firecracker driver's restore-to-first-command, beside a bare load of the same snapshot and one vsock reply."""
+"""The firecracker driver's restore and pause, beside Firecracker's bare load and bare diff snapshot."""
 
+import itertools
 import json
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -21,9 +25,21 @@ from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.runtime.host import Machine
 from tests.support.host.machine import base_image, debian_mirror, isolated_host
 
-ROUNDS = 15
+ROUNDS = 14
+CHANGED_MIB = 64
 SECONDS = 120
 _RESULT = "result: "
+_TAKING_TURNS = itertools.cycle([True, False])
+# Each figure's title and baseline.
+_ROWS = {
+    "bare_reply": ("bare load, then one vsock reply", "bare_reply"),
+    "driver_start": ("driver's start, with set-up", "bare_reply"),
+    "bare_command": ("bare load and a first command", "bare_command"),
+    "driver_command": ("driver's start and a first command", "bare_command"),
+    "bare_diff": ("bare diff snapshot", "bare_diff"),
+    "driver_pause": ("frozen for a pause, until it is saved", "bare_diff"),
+    "driver_snapshot": ("frozen for a snapshot, until it thaws", "bare_diff"),
+}
 
 
 def run() -> dict[str, Any]:
@@ -42,7 +58,7 @@ def run() -> dict[str, Any]:
 
 
 def time_bare(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> dict[str, float]:
-    """Time a snapshot load without the driver. The VMM and its files are ready before the clock starts."""
+    """Time a load and then a diff snapshot without the driver. The VMM and its files are ready beforehand."""
     with driver.slots.borrow() as slot:
         jail = Jail(slot, driver.machine.firecracker_dir)
         microvm.place_snapshot(jail, image.resources, snapshot)
@@ -51,26 +67,56 @@ def time_bare(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> di
         client.wait_until_ready(slot.agent_socket, SECONDS, interval=0.002)
         replied = time.perf_counter()
         assert client.run(slot.agent_socket, ["true"]).exit_code == 0
-        return {"bare_reply": replied - began, "bare_command": time.perf_counter() - began}
+        ran = time.perf_counter()
+
+        change_memory(slot.agent_socket)
+        microvm.flush(jail)
+        froze = time.perf_counter()
+        microvm.pause(jail)
+        jail.call("PUT", "/snapshot/create", {"snapshot_type": "Diff", "snapshot_path": "s", "mem_file_path": "m"})
+        return {"bare_reply": replied - began, "bare_command": ran - began, "bare_diff": time.perf_counter() - froze}
 
 
 def time_driver(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> dict[str, float]:
+    """Time a start and a first command, then how long a snapshot and a pause each keep the guest frozen."""
     began = time.perf_counter()
-    restored = driver.start("measured", image, None, snapshot)
+    assert driver.start("measured", image, None, snapshot)
     started = time.perf_counter()
     assert client.run(driver.machine.agent_socket("measured"), ["true"]).exit_code == 0
-    ended = time.perf_counter()
+    seconds = {"driver_start": started - began, "driver_command": time.perf_counter() - began}
+
+    wait_for_spare_slots()
+    is_pause = next(_TAKING_TURNS)
+    change_memory(driver.machine.agent_socket("measured"))
+    with tempfile.TemporaryDirectory(dir=snapshot.parent) as folder, noting_calls() as calls:
+        driver.capture("measured", Path(folder), memory=True, resume=not is_pause)
+        ended = time.perf_counter() if is_pause else calls["Resumed"][1]
     driver.stop("measured")
-    assert restored
-    return {"driver_start": started - began, "driver_command": ended - began}
+    return seconds | {"driver_pause" if is_pause else "driver_snapshot": ended - calls["Paused"][0]}
 
 
-def time_driver_alone(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> dict[str, float]:
-    """Time the driver with the next spare slot prepared afterwards. With few cores, that slows the first command."""
-    with mock.patch.object(driver.slots, "refill"):
-        seconds = time_driver(driver, image, snapshot)
-    driver.slots.refill()
-    return {"driver_alone_command": seconds["driver_command"]}
+def change_memory(agent_socket: Path) -> None:
+    assert client.run(agent_socket, ["fallocate", "-l", f"{CHANGED_MIB}M", "/dev/shm/changed"]).exit_code == 0
+
+
+@contextmanager
+def noting_calls() -> Iterator[dict[str, tuple[float, float]]]:
+    """Yield when each request to change the microVM's state began and ended, by that state."""
+    calls, call = {}, Jail.call
+
+    def noted(jail: Jail, method: str, path: str, body: Mapping[str, Any], *more: float) -> None:
+        began = time.perf_counter()
+        call(jail, method, path, body, *more)
+        calls[body.get("state", path)] = began, time.perf_counter()
+
+    with mock.patch.object(Jail, "call", noted):
+        yield calls
+
+
+def wait_for_spare_slots() -> None:
+    for thread in threading.enumerate():
+        if thread.name == REFILL_THREAD:
+            thread.join()
 
 
 def make_snapshot(driver: FirecrackerDriver, image: ImageSpec, disk: Path) -> Path:
@@ -79,6 +125,7 @@ def make_snapshot(driver: FirecrackerDriver, image: ImageSpec, disk: Path) -> Pa
     driver.start("first", image, None, disk)
     client.run(driver.machine.agent_socket("first"), ["true"])
     driver.capture("first", snapshot, memory=True, resume=False)
+    driver.seal(snapshot)
     driver.stop("first")
     return snapshot
 
@@ -89,23 +136,17 @@ def measure(machine: Machine, disk: Path) -> None:
     driver.prepare_guest(debian_mirror())
     snapshot = make_snapshot(driver, image, disk)
     samples: dict[str, list[float]] = {}
-    for way in [time_bare, time_driver, time_driver_alone] * ROUNDS:
-        for thread in threading.enumerate():
-            if thread.name == REFILL_THREAD:
-                thread.join()
+    for way in [time_bare, time_driver] * ROUNDS:
+        wait_for_spare_slots()
         for name, seconds in way(driver, image, snapshot).items():
             samples.setdefault(name, []).append(seconds * 1000)
     p50 = {name: statistics.median(values) for name, values in samples.items()}
-    for name, title in {
-        "bare_reply": "bare load, then one vsock reply",
-        "bare_command": "  and then a first command",
-        "driver_start": "driver's start, with set-up",
-        "driver_command": "  and then a first command",
-        "driver_alone_command": "  with no slot prepared meanwhile",
-    }.items():
-        print(f"{title:<34}p50 {p50[name]:7.1f} ms {p50[name] / p50['bare_reply']:5.2f}x")
+    for name, (title, baseline) in _ROWS.items():
+        print(f"{title:<40}p50 {p50[name]:7.1f} ms {p50[name] / p50[baseline]:5.2f}x")
     figures = {f"{name}_p50_ms": round(value, 1) for name, value in p50.items()}
-    print(_RESULT + json.dumps({**figures, "ratio": round(p50["driver_command"] / p50["bare_reply"], 2)}))
+    ratios = {"ratio": "driver_command", "pause_ratio": "driver_pause", "snapshot_ratio": "driver_snapshot"}
+    figures |= {ratio: round(p50[name] / p50[_ROWS[name][1]], 2) for ratio, name in ratios.items()}
+    print(_RESULT + json.dumps(figures))
 
 
 def main() -> None:

@@ -159,7 +159,7 @@ def test_another_size_boots_the_disk_and_then_keeps_its_memory_through_a_pause(l
         box.files.write("/workspace/file", "text")
         assert run(box, "nproc; stat -c %U /workspace/file") == "2\nuser\n"
         assert memory_mb - 128 < int(run(box, "awk '/MemTotal/ {print int($2 / 1024)}' /proc/meminfo")) <= memory_mb
-        boot_id = run(box, "cat /proc/sys/kernel/random/boot_id")
+        run(box, "echo kept >/dev/shm/only-in-memory")
         assert box.pause()
         box.connect(timeout=3600)
-        assert run(box, "nproc; cat /proc/sys/kernel/random/boot_id") == f"2\n{boot_id}"
+        assert run(box, "nproc; cat /dev/shm/only-in-memory") == "2\nkept\n"

@@ -12,7 +12,7 @@ from sandyard.host.drivers.watchdog import SILENCE_TIMEOUT_SECONDS
 from sandyard.host.snapshot_cache.files import unshared
 from sandyard.spec.image.model import Resources
 from sandyard.spec.units import GIB, MIB
-from tests.support.host.driver_rig import IMAGE, REAL, only
+from tests.support.host.driver_rig import CONTAINER, IMAGE, REAL, only
 from tests.support.waiting import wait_with_backoff
 
 # It holds a secret that is nowhere on the disk, and tells it to whoever reads the pipe.
@@ -81,6 +81,29 @@ def test_a_snapshot_takes_space_only_for_what_changed(rig):
     assert sum(changed.values()) < 48 * MIB
 
 
+def test_shrinking_keeps_every_file_and_never_fails(rig):
+    workspace = rig.start()
+    written = rig.output(workspace, "head -c 1M /dev/urandom >file; md5sum file")
+
+    for name in (workspace, "unknown"):
+        rig.driver.shrink(name, memory=True)
+    snapshot = rig.capture(workspace, resume=False)
+    rig.driver.shrink(workspace, memory=True)
+
+    assert rig.output(rig.start(snapshot), "md5sum file") == written
+
+
+@only(CONTAINER)
+def test_a_deleted_file_is_left_out_of_a_snapshot_after_shrinking(rig):
+    workspace = rig.start()
+    rig.output(workspace, "head -c 32M /dev/urandom >file; sync; rm file")
+
+    rig.driver.shrink(workspace, memory=False)
+
+    sizes = [(rig.host.path(each) / ROOT_DRIVE).stat().st_blocks * 512 for each in (rig.source, rig.capture(workspace))]
+    assert sizes[1] - sizes[0] < 8 * MIB
+
+
 def test_a_frozen_workspace_stays_so_through_a_restart_and_is_not_taken_for_hung(rig):
     workspace = rig.start()
     rig.output(workspace, "echo kept >file")
@@ -142,4 +165,4 @@ def test_memory_can_be_added_to_a_pause_that_took_only_the_disk(rig):
 
 
 def test_only_a_driver_that_keeps_memory_has_a_fingerprint(rig):
-    assert (rig.driver.fingerprint() or "").isalnum() == rig.keeps_memory
+    assert bool(rig.driver.fingerprint()) == rig.keeps_memory

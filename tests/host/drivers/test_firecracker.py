@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -13,7 +14,7 @@ import pytest
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.console import KEPT_BYTES
 from sandyard.host.drivers.firecracker.seccomp import is_confined
-from sandyard.host.drivers.firecracker.snapshots import MANIFEST
+from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MANIFEST, hash_file, read_manifest
 from sandyard.host.snapshot_cache.files import unshared
 from sandyard.spec.image.model import Resources
 from sandyard.spec.units import GIB, MIB
@@ -74,6 +75,68 @@ def test_every_drive_and_the_network_have_rate_limiters(rig):
     assert devices["/drives/root"]["rate_limiter"]["ops"]["size"] <= 6000 / 3, "of the fleet's volume"
     assert devices["/drives/root"]["cache_type"] == "Writeback"
     assert devices["/balloon"]["free_page_reporting"]
+
+
+@only(STAND_IN)
+@pytest.mark.parametrize("is_early_build", [True, False])
+def test_discard_and_an_unsynced_save_are_used_only_if_firecracker_has_them(rig, is_early_build):
+    marker = rig.host.machine.firecracker_dir / firecracker_stand_in.EARLY_BUILD
+    if is_early_build:
+        marker.touch()
+        rig.open_driver()
+    try:
+        workspace = rig.start(rig.host.snapshot_of(IMAGE), restored=False)
+        rig.capture(workspace)
+        bodies = {entry["request"]: entry.get("body") for entry in journal(rig, workspace)}
+    finally:
+        if is_early_build:
+            marker.unlink()
+            rig.open_driver()
+
+    options = bodies["PUT /drives/root"].get("discard"), bodies["PUT /snapshot/create"].get("sync_snapshot_files")
+    assert options == ((None, None) if is_early_build else (True, False))
+
+
+@only(STAND_IN)
+def test_a_capture_hashes_nothing_and_its_snapshot_is_usable_before_it_is_sealed(rig):
+    def capture(workspace):
+        rig.driver.capture(workspace, folder := rig.host.new_folder(), memory=True, resume=True)
+        return folder
+
+    first = capture(rig.start())
+    rig.open_driver()  # which no longer knows that this host made it
+    second = capture(rig.start(first))
+    pending = [set(read_manifest(rig.host.path(each)).files["memory"].pending) for each in (first, second)]
+    assert set() < pending[0] <= pending[1]
+
+    rig.driver.seal(second)
+
+    folder = rig.host.path(second)
+    assert read_manifest(folder).files == {name: hash_file(folder / name) for name in HASHED_FILES}
+
+
+@only(REAL)
+def test_memory_that_a_guest_frees_goes_back_to_the_host_and_its_cache_is_not_saved(rig):
+    def held():
+        statuses = "".join(Path(f"/proc/{pid}/status").read_text() for pid in rig.processes(workspace))
+        return sum(map(int, re.findall(r"RssAnon:\s+(\d+)", statuses))) * 1024
+
+    workspace, marker = rig.start(), uuid.uuid4().hex
+    rig.output(workspace, "fallocate -l 80M /dev/shm/file")
+    full = held()
+    rig.output(workspace, "rm /dev/shm/file")
+    wait_with_backoff(lambda: held() < full - 40 * MIB, "the balloon's giving memory back")
+
+    written = rig.output(workspace, f"yes {marker} | head -c 80M >file; cksum file")
+    rig.driver.shrink(workspace, memory=True)
+    snapshot = rig.capture(workspace, resume=False)
+    rig.driver.stop(workspace)
+
+    with (rig.host.path(snapshot) / "memory").open("rb") as memory:
+        cached = sum(marker.encode() in page[:70] for page in iter(lambda: memory.read(4096), b"")) * 4096
+    print(f"{cached // MIB} of the file's 80 MiB were saved as memory")
+    assert cached < 48 * MIB
+    assert rig.output(rig.start(snapshot), "cksum file") == written
 
 
 @only(STAND_IN, REAL)

@@ -128,6 +128,16 @@ class SimulatedMachine:
         if workspace_id not in self.running and workspace_id not in self.kept:
             raise DriverError("it is not running")
 
+    def shrink(self, _workspace_id, **_):
+        pass
+
+    def seal(self, _folder):
+        pass
+
+    @contextmanager
+    def using(self, _snapshot):
+        yield None
+
     def has(self, snapshot):
         return snapshot in self.cached
 

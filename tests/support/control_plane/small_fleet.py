@@ -27,7 +27,7 @@ class TextMachines:
         self.disks, self.dead, self.broken, self.claimed_with = {}, {}, {}, {}
         self.frozen, self.stop_reasons, self.rescued = set(), {}, {}
         self.resources = {}
-        self.built = []
+        self.built, self.shrunk, self.sealed = [], [], []
         self.may_finish_builds = threading.Event()
         self.may_finish_builds.set()
 
@@ -63,6 +63,12 @@ class TextMachines:
 
     def thaw(self, workspace_id):
         self.frozen.discard(workspace_id)
+
+    def shrink(self, workspace_id, *, memory):
+        self.shrunk.append((workspace_id, memory))
+
+    def seal(self, folder):
+        self.sealed.append((folder / "disk").read_text())
 
     def capture(self, workspace_id, into, *, memory, resume, force=False):
         self._check("capture")

@@ -14,6 +14,8 @@ VERSION = "Firecracker v1.17.0-stand-in"
 JOURNAL = "journal"
 # With a file of this name beside it, its seccomp filter allows everything, as that of a debug build does.
 DEBUG_BUILD = "debug-build"
+# With a file of this name beside it, it lacks the fields in `schema.LATER_FIELDS`, as builds before 1.17.0 do.
+EARLY_BUILD = "early-build"
 
 
 def install(folder, agent_command):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.support.firecracker_stand_in import DEBUG_BUILD
+from tests.support.firecracker_stand_in import DEBUG_BUILD, EARLY_BUILD
 from tests.support.firecracker_stand_in.guest import Guest
 from tests.support.firecracker_stand_in.seccomp import install_filter
 from tests.support.firecracker_stand_in.vmm import Vmm, run_config_file, serve
@@ -61,7 +61,7 @@ def main(agent_command, *arguments):
     os.chdir(root)
     assert _libc.setns(options.netns.fileno(), 0) == 0
     join_cgroups(options)
-    vmm = Vmm(options.uid, Guest(json.loads(agent_command)))
+    vmm = Vmm(options.uid, Guest(json.loads(agent_command)), (options.exec_file.parent / EARLY_BUILD).exists())
     if vmm_options.no_api:
         return run_config_file(vmm, vmm_options.config_file)
     assert options.new_pid_ns, "the stand-in's guest needs the VMM's end to be its own"

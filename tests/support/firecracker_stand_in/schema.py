@@ -19,6 +19,7 @@ REQUESTS = {
         "path_on_host!": str,
         "is_read_only": bool,
         "cache_type": {"Unsafe", "Writeback"},
+        "discard": bool,
         "io_engine": {"Sync", "Async"},
         "rate_limiter": LIMITER,
     },
@@ -39,7 +40,12 @@ REQUESTS = {
     },
     "PUT /actions": {"action_type!": {"InstanceStart"}},
     "PATCH /vm": {"state!": {"Paused", "Resumed"}},
-    "PUT /snapshot/create": {"snapshot_path!": str, "mem_file_path!": str, "snapshot_type": {"Full", "Diff"}},
+    "PUT /snapshot/create": {
+        "snapshot_path!": str,
+        "mem_file_path!": str,
+        "snapshot_type": {"Full", "Diff"},
+        "sync_snapshot_files": bool,
+    },
     "PUT /snapshot/load": {
         "snapshot_path!": str,
         "mem_backend!": {"backend_type!": {"File"}, "backend_path!": str},
@@ -47,6 +53,7 @@ REQUESTS = {
         "track_dirty_pages": bool,
     },
 }
+LATER_FIELDS = {"discard", "sync_snapshot_files"}
 
 
 def check(value, kind, name="the body"):

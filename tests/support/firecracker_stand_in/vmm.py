@@ -10,18 +10,19 @@ from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
 from tests.support.firecracker_stand_in import record
-from tests.support.firecracker_stand_in.schema import REQUESTS, RefusedError, check
+from tests.support.firecracker_stand_in.schema import LATER_FIELDS, REQUESTS, RefusedError, check
 
 _IDS = {"drives": "drive_id", "network-interfaces": "iface_id"}
 _DEVICES = {"machine-config", "boot-source", "vsock", "balloon", *_IDS}
 
 
 class Vmm:
-    def __init__(self, uid, guest):
+    def __init__(self, uid, guest, is_early_build):
         self.state = "Not started"
         self.must_exit = False
         self._uid = uid
         self._guest = guest
+        self._unknown_fields = LATER_FIELDS if is_early_build else set()
         self._devices = {}
 
     def handle(self, method, path, body):
@@ -29,7 +30,9 @@ class Vmm:
         request = f"{method} /{kind}" if kind in _IDS else f"{method} {path}"
         if request not in REQUESTS:
             raise RefusedError(f"Invalid request method and/or path: {method} {path}")
-        check(body, REQUESTS[request])
+        check(body, {name: kind for name, kind in REQUESTS[request].items() if name not in self._unknown_fields})
+        if body.get("discard") and (body.get("is_read_only") or body.get("io_engine") == "Async"):
+            raise RefusedError("Discard needs a writable drive with the Sync engine")
         if kind in _IDS and (rest != [body[_IDS[kind]]] or not re.fullmatch(r"\w+", rest[0])):
             raise RefusedError("The id from the path does not match the id from the body")
         if request in ("PATCH /vm", "PUT /snapshot/create"):

@@ -51,6 +51,7 @@ class Rig:
         """As for a snapshot or, without `resume`, for a pause."""
         folder = self.host.new_folder()
         self.driver.capture(workspace_id, folder, memory=memory, resume=resume, force=not resume)
+        self.driver.seal(folder)
         return folder
 
     def copy_of_source(self):

@@ -134,6 +134,7 @@ class _Agent:
     def checkpoint(self, workspace_id, snapshot_id):
         with self.cache.draft(snapshot_id) as folder:
             self.driver.capture(workspace_id, folder, memory=True, resume=True)
+            self.driver.seal(folder)
 
     def _trusted_ca(self):
         return authorities_to_trust(self._machine, self._store) if self._machine.proxy_ca_file.exists() else ""

@@ -25,7 +25,7 @@ class Driver(Protocol):
 
     @property
     def fingerprint(self) -> str | None:
-        """An id shared by the hosts that can restore each other's memory. None if this driver saves no memory."""
+        """An id of this kind of host, for `share_memory` to compare. None if this driver saves no memory."""
 
     def open(self) -> None:
         """Prepare the host and remove half-made workspaces. Raises DriverError if no workspace can run here."""
@@ -56,6 +56,12 @@ class Driver(Protocol):
     def reboot(self, workspace_id: str, image: ImageSpec, trusted_ca: str | None) -> None:
         """Boot the disk of a `stopped` workspace, as `start` would. If that fails, the disk is as it was."""
 
+    def shrink(self, workspace_id: str, *, memory: bool) -> None:
+        """Free what a capture need not save: deleted files' blocks and, with `memory`, a large cache of files.
+
+        The workspace runs on meanwhile. This may take some seconds, and never fails.
+        """
+
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
         """Add a snapshot of this moment to the folder. Its disk alone has every write that was acknowledged before.
 
@@ -63,6 +69,12 @@ class Driver(Protocol):
         Saving a microVM's memory ends the connections to its agent, but no process.
         With `force` the guest cannot make it fail: one that does not flush its disk is captured as it is, one that
         cannot be frozen is stopped, and a `stopped` one gives its disk alone.
+        """
+
+    def seal(self, snapshot: Path) -> None:
+        """Add the hashes that `capture` leaves out to be quick. Call it before the upload. Safe to repeat.
+
+        Workspaces can start from the snapshot on this host before that, and meanwhile.
         """
 
     def thaw(self, workspace_id: str) -> None:

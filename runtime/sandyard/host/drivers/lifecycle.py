@@ -3,8 +3,8 @@
 import logging
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from sandyard.base_files.cache import cached
@@ -80,8 +80,15 @@ class BaseDriver(ABC):
         """Unfreeze the workspace. Safe to repeat."""
 
     @abstractmethod
-    def _save_memory(self, slot: WorkspaceSlot, into: Path) -> None:
-        """Write a frozen workspace's memory to the folder `into`."""
+    def _shrink(self, slot: WorkspaceSlot, memory: bool) -> None:
+        """Have a running workspace free what its capture need not save."""
+
+    def _saving_memory(self, slot: WorkspaceSlot, into: Path) -> AbstractContextManager[Callable[[], None] | None]:
+        """Yield the one step of saving memory for which the workspace must be frozen, or None if none is saved.
+
+        The memory is in the folder `into` once the block has ended.
+        """
+        return nullcontext()
 
     def _flush(self, slot: WorkspaceSlot, force: bool) -> None:  # noqa: B027 - a container's disk is flushed by its host
         """Ask the guest to write its caches to the disk. With `force`, its failing to is no error."""
@@ -142,6 +149,15 @@ class BaseDriver(ABC):
                 raise DriverError(f"workspace {workspace_id} has not stopped")
             self._start_machine(workspace_id, image, trusted_ca, self._kept.folder(workspace_id), False, None)
 
+    def shrink(self, workspace_id: str, *, memory: bool) -> None:
+        with self._locks.lock(workspace_id):
+            if (slot := self._assignments.get(workspace_id)) and not slot.frozen.exists():
+                try:
+                    with as_driver_errors():
+                        self._shrink(slot, memory)
+                except DriverError as error:
+                    log.warning("Workspace %s is saved without being shrunk: %s", workspace_id, error)
+
     @as_driver_errors()
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
         with self._locks.lock(workspace_id):
@@ -156,6 +172,9 @@ class BaseDriver(ABC):
             if not force or workspace_id not in self.stopped():
                 raise DriverError(f"workspace {workspace_id} is not running")
             disks.reflink(self._kept.folder(workspace_id) / ROOT_DRIVE, into / ROOT_DRIVE)
+
+    def seal(self, snapshot: Path) -> None:  # noqa: B027 - a snapshot without memory has no hashes of its own
+        pass
 
     @as_driver_errors()
     def thaw(self, workspace_id: str) -> None:
@@ -239,32 +258,45 @@ class BaseDriver(ABC):
 
     def _capture_machine(self, slot: WorkspaceSlot, into: Path, memory: bool, resume: bool, force: bool) -> None:
         slot.capturing.touch()
+        is_thawed = False
         try:
-            try:
-                if not slot.frozen.exists():
-                    self._flush(slot, force)
-                    self._freeze(slot)
-            except (DriverError, OSError) as error:
-                raise _FreezeError(str(error)) from error
-            slot.cgroup.limit_io(self.machine.data_dir, None)  # what is written now is the host's own work
-            if memory:
-                self._save_memory(slot, into)
-            disks.reflink(slot.drive, into / ROOT_DRIVE)
-            if resume:
-                slot.frozen.unlink(missing_ok=True)
-            else:
+            with self._saving_memory(slot, into) if memory else nullcontext() as save_memory:
+                self._flush_and_freeze(slot, force)
+                slot.cgroup.limit_io(self.machine.data_dir, None)  # what is written now is the host's own work
+                if save_memory:
+                    save_memory()
+                disks.reflink(slot.drive, into / ROOT_DRIVE)
+                if resume:
+                    slot.frozen.unlink(missing_ok=True)
+                    self._try_to_thaw(slot)
+                    is_thawed = True
+            if not resume:
                 slot.frozen.touch()
         finally:
-            self._end_capture(slot)
+            self._end_capture(slot, is_thawed)
 
-    def _end_capture(self, slot: WorkspaceSlot) -> None:
-        """Thaw a workspace unless it is to stay frozen. One that cannot be thawed is left to the watchdog."""
+    def _flush_and_freeze(self, slot: WorkspaceSlot, force: bool) -> None:
+        try:
+            if not slot.frozen.exists():
+                self._flush(slot, force)
+                self._freeze(slot)
+        except (DriverError, OSError) as error:
+            raise _FreezeError(str(error)) from error
+
+    def _end_capture(self, slot: WorkspaceSlot, is_thawed: bool = False) -> None:
+        """Thaw a workspace and limit its I/O again, unless it is to stay frozen."""
         if not slot.frozen.exists():
             try:
-                try:
-                    slot.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
-                finally:
-                    self._thaw(slot)
-            except (DriverError, OSError):
-                log.exception("Cannot thaw the workspace in slot %s", slot.index)
+                slot.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
+            except OSError:
+                log.exception("Cannot limit the I/O of slot %s", slot.index)
+            if not is_thawed:
+                self._try_to_thaw(slot)
         slot.capturing.unlink()
+
+    def _try_to_thaw(self, slot: WorkspaceSlot) -> None:
+        """Thaw a workspace. One that cannot be thawed is left to the watchdog."""
+        try:
+            self._thaw(slot)
+        except (DriverError, OSError):
+            log.exception("Cannot thaw the workspace in slot %s", slot.index)

@@ -88,6 +88,7 @@ class ImageFetcher:
             Guest(self._machine.agent_socket(workspace_id)).run("Starting a shell", login_shell("true"))
             with self._cache.draft(snapshot_id, parent=disk) as folder:
                 self._driver.capture(workspace_id, folder, memory=True, resume=False)
+                self._driver.seal(folder)
         self._upload(snapshot_id)
 
     def _upload(self, snapshot_id: str) -> None:

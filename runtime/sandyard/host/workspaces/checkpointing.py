@@ -57,6 +57,8 @@ class CheckpointHandler:
             capture, later = capture.model_copy(update={"memory": False}), Capture(kind="pause")
         try:
             if not self.cache.has(snapshot):
+                if capture.kind != "fork" and not is_evacuating:  # those two cannot wait, and a fork wants its cache
+                    self.driver.shrink(record.id, memory=capture.memory)
                 self._write_snapshot(record, capture)
         except Exception as error:
             self.driver.thaw(record.id)
@@ -90,7 +92,7 @@ class CheckpointHandler:
                     self._draft(record, capture, memory=True)
                 self.store.checkpoints.add(self._checkpoint_record(record, capture))
                 self.traces.upload_secrets(record, capture.id)
-                self.cache.upload(snapshot, [snapshot_of(record.source or "")])
+                self._upload(snapshot, [snapshot_of(record.source or "")])
                 self.store.checkpoints.mark_saved(capture.id)
                 self.store.pauses.captured(record, capture, record.paused_at or time.time(), is_saved=True)
         finally:
@@ -106,7 +108,7 @@ class CheckpointHandler:
         snapshot = snapshot_of(checkpoint_id)
         self.traces.upload_secrets(record, checkpoint_id)
         if is_here := self.cache.has(snapshot):
-            self.cache.upload(snapshot, like)
+            self._upload(snapshot, like)
         if is_here or Snapshots(self.store).exists(snapshot):  # an earlier try's upload lets the cache evict it
             self.store.checkpoints.mark_saved(checkpoint_id)
             self.store.pauses.no_longer_unsaved(record.id, checkpoint_id)
@@ -114,6 +116,11 @@ class CheckpointHandler:
             self.store.pauses.no_longer_unsaved(record.id, checkpoint_id, is_saved=False)
         elif record.state == "paused":  # as one that is starting soon will be
             roll_back_or_end(self.store, record, "failed", "its checkpoint vanished from its host", time.time())
+
+    def _upload(self, snapshot: str, like: list[str]) -> None:
+        with self.cache.using(snapshot) as folder:
+            self.driver.seal(folder)
+        self.cache.upload(snapshot, like)
 
     def _taken_at(self, checkpoint_id: str) -> float:
         checkpoint = self.store.checkpoints.get(checkpoint_id)

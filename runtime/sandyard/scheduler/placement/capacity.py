@@ -7,6 +7,7 @@ from sandyard.scheduler.errors import AT_CAPACITY, HOSTS_FAILING, ApiError
 from sandyard.scheduler.placement.catalog import Source
 from sandyard.scheduler.placement.host_index import HOSTS_PER_READ, HostIndex
 from sandyard.spec.runtime.settings import PlatformSettings
+from sandyard.spec.runtime.snapshots import share_memory
 from sandyard.store.connect import Store
 from sandyard.store.hosts.model import Host
 from sandyard.store.hosts.reservations import Reservation, Size
@@ -99,7 +100,7 @@ def _preference(host: Host, source: Source) -> tuple[bool, bool, bool, int]:
     checkpoint = source.checkpoint
     return (
         checkpoint is not None and host.id == checkpoint.host,
-        checkpoint is not None and host.fingerprint == checkpoint.fingerprint,
+        checkpoint is not None and share_memory(host.fingerprint, checkpoint.fingerprint),
         source.version.name in host.versions or host.id == source.built_on,
         host.used_mib,
     )

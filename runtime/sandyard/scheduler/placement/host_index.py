@@ -3,6 +3,7 @@
 import random
 
 from sandyard.scheduler.placement.catalog import Source
+from sandyard.spec.runtime.snapshots import share_memory
 from sandyard.store.connect import Store
 from sandyard.store.hosts.model import HostCapacity
 from sandyard.store.hosts.reservations import Size
@@ -51,7 +52,7 @@ class HostIndex:
         def rank(host_id: str) -> tuple[bool, bool, bool, bool, float]:
             capacity = self._capacities[host_id]
             is_closed, is_full = not capacity.is_open(now), not capacity.fits(source.version, slots)
-            loses_memory = fingerprint not in (None, capacity.fingerprint)
+            loses_memory = fingerprint is not None and not share_memory(fingerprint, capacity.fingerprint)
             return host_id != home, is_closed, is_full, loses_memory, random.random()
 
         return sorted(self._of(fleet), key=rank)[: HOSTS_PER_READ * MAX_HOST_READS]

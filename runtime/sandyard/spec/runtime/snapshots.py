@@ -28,3 +28,16 @@ def checked_id(snapshot_id: str) -> str:
 def is_checkpoint(snapshot_id: str) -> bool:
     """Return whether a snapshot is one workspace's private state. Every other kind is shared between teams."""
     return snapshot_id.startswith("checkpoints/")
+
+
+def join_fingerprint(*, line: str, exact: str) -> str:
+    """Return a host's fingerprint, from a hash that has only its kernel's line and one that has the exact release."""
+    return f"{line}-{exact}"
+
+
+def share_memory(fingerprint: str | None, other: str | None) -> bool:
+    """Return whether hosts with these fingerprints can restore each other's memory.
+
+    Earlier releases stored the exact hash alone, so either part may match.
+    """
+    return fingerprint == other or bool(fingerprint and other and set(fingerprint.split("-")) & set(other.split("-")))

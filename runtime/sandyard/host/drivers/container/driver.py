@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sandyard.base_files.agent_drive import AGENT_COMMAND, MOUNT_POINT
+from sandyard.base_files.programs import run
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers.base import ATTACHED_DRIVE, RESCUE_MOUNT, DriverError
@@ -99,8 +100,9 @@ class ContainerDriver(BaseDriver):
     def _thaw(self, slot: WorkspaceSlot) -> None:
         slot.cgroup.thaw()
 
-    def _save_memory(self, slot: WorkspaceSlot, into: Path) -> None:
-        """Do nothing: a container's snapshot is its disk alone."""
+    def _shrink(self, slot: WorkspaceSlot, memory: bool) -> None:
+        mounts.flush(slot.mount_point)  # blocks count as free only once the journal says so
+        run("Trimming its disk", ["fstrim", slot.mount_point])
 
     @property
     def _agent_mount(self) -> Path:

@@ -3,11 +3,13 @@
 import functools
 import logging
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers.base import DriverError
-from sandyard.host.drivers.firecracker import microvm, snapshots
+from sandyard.host.drivers.firecracker import microvm, shrinking, snapshots
 from sandyard.host.drivers.firecracker.jail import Jail
 from sandyard.host.drivers.firecracker.probe import prove_kvm
 from sandyard.host.drivers.firecracker.seccomp import require_filter
@@ -16,6 +18,7 @@ from sandyard.host.drivers.lifecycle import BaseDriver, as_driver_errors
 from sandyard.host.drivers.workspace_slots import WorkspaceSlot
 from sandyard.spec.base import digest
 from sandyard.spec.image.model import Resources
+from sandyard.spec.runtime.snapshots import join_fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +28,12 @@ class FirecrackerDriver(BaseDriver):
 
     @property
     def fingerprint(self) -> str:
-        return digest(self._host)
+        return join_fingerprint(line=digest(self._host.line()), exact=digest(self._host))
+
+    @as_driver_errors()
+    def seal(self, snapshot: Path) -> None:
+        if (snapshot / MANIFEST).exists():
+            self._verifier.hash_pending(snapshot)
 
     @functools.cached_property
     @as_driver_errors()
@@ -90,10 +98,18 @@ class FirecrackerDriver(BaseDriver):
     def _thaw(self, slot: WorkspaceSlot) -> None:
         microvm.resume(self._jail(slot))
 
-    def _save_memory(self, slot: WorkspaceSlot, into: Path) -> None:
-        microvm.save(self._jail(slot), _last_saved(slot), into)
-        snapshots.write_manifest(into, _last_saved(slot))
-        self._verifier.trust(into)
+    def _shrink(self, slot: WorkspaceSlot, memory: bool) -> None:
+        shrinking.trim(self._jail(slot))
+        if memory:
+            shrinking.drop_cache(self._jail(slot), snapshots.read_manifest(_last_saved(slot)).resources["memory"])
+
+    @contextmanager
+    def _saving_memory(self, slot: WorkspaceSlot, into: Path) -> Iterator[Callable[[], None]]:
+        jail, earlier = self._jail(slot), snapshots.read_manifest(_last_saved(slot))
+        with microvm.saving(jail, earlier.resources["memory"], _last_saved(slot), into):
+            yield functools.partial(microvm.save, jail)
+        snapshots.write_manifest(into, earlier.model_copy(update={"fingerprint": self._host}), _last_saved(slot))
+        self._verifier.trust(into, earlier.resources)
         _keep_as_last_saved(slot, into)
 
     def _jail(self, slot: WorkspaceSlot) -> Jail:

@@ -27,6 +27,9 @@ _MAX_REPLY = 16384
 # Bytes of a guest's serial output, past which they are dropped. This is not part of a snapshot.
 _SERIAL_RATE = {"size": 1024, "refill_time": 1000, "one_time_burst": 32768}
 
+# The optional fields that this host's Firecracker has been found not to know.
+_unknown_fields: set[str] = set()
+
 
 class Jail:
     """One slot's Firecracker process (the VMM) and its chroot.
@@ -120,6 +123,19 @@ class Jail:
             raise DriverError(self.slot.console.explain(reason)) from error
         finally:
             api.close()
+
+    def put_with_option(
+        self, path: str, body: Mapping[str, Any], field: str, value: object, timeout: float = CALL_SECONDS
+    ) -> None:
+        """Send a request with a field that older builds of Firecracker refuse, and to those, without it."""
+        if field not in _unknown_fields:
+            try:
+                return self.call("PUT", path, {**body, field: value}, timeout)
+            except DriverError as error:
+                if f"unknown field `{field}`" not in str(error):
+                    raise
+                _unknown_fields.add(field)
+        return self.call("PUT", path, body, timeout)
 
     def _is_listening(self) -> bool:
         try:

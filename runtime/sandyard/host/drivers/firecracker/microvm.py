@@ -2,7 +2,8 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from sandyard.guest import client
 from sandyard.guest.protocol import AgentError, Setup
 from sandyard.host.drivers.base import RESCUE_MOUNT, ROOT_DRIVE, DriverError
 from sandyard.host.drivers.firecracker.jail import MAX_THREADS, VSOCK, Jail
-from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MEMORY, SHARED_DRIVES, STATE, read_manifest
+from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MEMORY, SHARED_DRIVES, STATE
 from sandyard.host.drivers.linux import disks
 from sandyard.host.network.slots import TAP, VM_MAC
 from sandyard.spec.image.model import Resources
@@ -41,8 +42,8 @@ _KERNEL_ARGUMENTS = (
 )
 _PING_SECONDS = 10
 _SET_UP_SECONDS = 45
-_BUSYBOX = f"{MOUNT_POINT}/bin/busybox"
-_SYNC = [_BUSYBOX, "sync", "-f", "/"]
+BUSYBOX = f"{MOUNT_POINT}/bin/busybox"
+_SYNC = [BUSYBOX, "sync", "-f", "/"]
 # The fourth drive. An error's file shows only if nothing is mounted over it.
 _MOUNT_RESCUED = f'"$0" mkdir -p {RESCUE_MOUNT} && "$0" mount /dev/vdd {RESCUE_MOUNT} 2>{RESCUE_MOUNT}/mount-error'
 _NEW_STATE, _NEW_MEMORY = "new-state", "new-memory"
@@ -56,13 +57,16 @@ def boot(jail: Jail, resources: Resources, source: Path, base_files: Path, setup
         jail.give(extra)
         drives[extra.name] = True
     for path, body in _devices(resources, drives).items():
-        jail.call("PUT", path, body)
+        if body.get("path_on_host") == ROOT_DRIVE:
+            jail.put_with_option(path, body, "discard", True)
+        else:
+            jail.call("PUT", path, body)
     jail.call("PUT", "/actions", {"action_type": "InstanceStart"})
     jail.expose_vsock()
     _wait_for_agent(jail, BOOT_SECONDS, f"the guest did not boot within {BOOT_SECONDS} s")
     _set_up(jail, setup, BOOT_SECONDS)
     if jail.slot.rescue_drive.exists():
-        mount = [_BUSYBOX, "sh", "-c", _MOUNT_RESCUED, _BUSYBOX]
+        mount = [BUSYBOX, "sh", "-c", _MOUNT_RESCUED, BUSYBOX]
         client.run(jail.slot.agent_socket, mount, user="root", cwd="/", timeout=BOOT_SECONDS)
 
 
@@ -99,22 +103,28 @@ def resume(jail: Jail) -> None:
     _wait_for_agent(jail, RESTORE_SECONDS, "the guest did not wake")
 
 
-def save(jail: Jail, last_saved: Path, into: Path) -> None:
-    """Write a paused microVM's state and memory to the folder `into`.
+@contextmanager
+def saving(jail: Jail, guest_memory: int, last_saved: Path, into: Path) -> Iterator[None]:
+    """Prepare for a call of `save` within the block, and afterwards copy its state and memory to the folder `into`.
 
-    Firecracker writes only the pages that changed since it last did, over a copy that stays in the jail.
+    Firecracker writes only the pages that changed since it last did, over a copy that stays in the jail. The guest may
+    run before and after `save`, since nothing else writes to that copy.
     """
     if not os.path.lexists(jail.root / _NEW_MEMORY) and (last_saved / MEMORY).exists():
         jail.give_copy(last_saved / MEMORY, _NEW_MEMORY)
-    request = {"snapshot_type": "Diff", "snapshot_path": _NEW_STATE, "mem_file_path": _NEW_MEMORY}
-    guest_memory = read_manifest(last_saved).resources["memory"]
     jail.slot.cgroup.limit_memory(memory_limit(guest_memory) + SAVE_MEMORY)
     try:
-        jail.call("PUT", "/snapshot/create", request, SAVE_SECONDS)
+        yield
+        for name, target in {_NEW_STATE: STATE, _NEW_MEMORY: MEMORY, **{name: name for name in SHARED_DRIVES}}.items():
+            disks.reflink(jail.root / name, into / target)
     finally:
         jail.slot.cgroup.limit_memory(memory_limit(guest_memory))
-    for name, target in {_NEW_STATE: STATE, _NEW_MEMORY: MEMORY, **{name: name for name in SHARED_DRIVES}}.items():
-        disks.reflink(jail.root / name, into / target)
+
+
+def save(jail: Jail) -> None:
+    """Have a paused microVM's state and memory written. They reach the volume with their reflinks, after the thaw."""
+    request = {"snapshot_type": "Diff", "snapshot_path": _NEW_STATE, "mem_file_path": _NEW_MEMORY}
+    jail.put_with_option("/snapshot/create", request, "sync_snapshot_files", False, SAVE_SECONDS)
 
 
 def memory_limit(guest_memory: int) -> int:

@@ -6,6 +6,7 @@ Firecracker itself checks no memory file, and only warns when the CPU differs.
 import hashlib
 import os
 import platform
+import re
 import subprocess
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,7 @@ from typing import Literal
 from pydantic import ValidationError
 
 from sandyard.base_files.kernel import MODULES_DRIVE
+from sandyard.host.atomic_write import write_atomically
 from sandyard.host.drivers.base import DriverError
 from sandyard.host.drivers.lifecycle import AGENT_DRIVE
 from sandyard.host.keyed_lock import KeyedLock
@@ -37,7 +39,7 @@ class SnapshotRefusedError(DriverError):
 
 
 class Fingerprint(StoredRecord):
-    """The facts about a host that must all be the same for a memory snapshot to restore."""
+    """The facts about a host that decide whether a memory snapshot restores there. Their `line()`s must be equal."""
 
     architecture: str
     cpu: str
@@ -45,12 +47,21 @@ class Fingerprint(StoredRecord):
     kernel: str
     firecracker: str
 
+    def line(self) -> "Fingerprint":
+        """Return a copy without the kernel's patch level: 6.8.0-1067-aws becomes 6.8-aws.
+
+        KVM's saved state changes between kernel versions, and not with their fixes. If it ever does, Firecracker
+        refuses the snapshot and the disk is booted.
+        """
+        return self.model_copy(update={"kernel": re.sub(r"^(\d+\.\d+)(\.\d+)*(-[\d.]*\d)?", r"\1", self.kernel)})
+
 
 class Hashes(StoredRecord):
     """A file's hashes: one for each MiB that is not all zeros, so that a small change needs little hashing."""
 
     size: int = 0
     blocks: dict[int, str] = {}
+    pending: list[int] = []  # the blocks that are yet to be hashed, which they are before the snapshot leaves its host
 
 
 class Manifest(StoredRecord):
@@ -82,25 +93,40 @@ def read_manifest(folder: Path) -> Manifest:
         raise SnapshotRefusedError("its manifest is corrupt, or of another format") from None
 
 
-def write_manifest(folder: Path, earlier: Path) -> None:
-    """Write the manifest of the snapshot in `folder`. Only what differs from the one in `earlier` is hashed."""
-    manifest = read_manifest(earlier)
-    files = {name: hash_file(folder / name, earlier / name, manifest.files.get(name)) for name in HASHED_FILES}
-    (folder / MANIFEST).write_text(manifest.model_copy(update={"files": files}).model_dump_json())
+def write_manifest(folder: Path, earlier: Manifest, earlier_folder: Path) -> None:
+    """Write the manifest of the snapshot in `folder`, reading none of its data.
+
+    What differs from the earlier snapshot is listed as pending, for `Verifier.hash_pending`.
+    """
+    files = {name: list_changes(folder / name, earlier_folder / name, earlier.files.get(name)) for name in HASHED_FILES}
+    (folder / MANIFEST).write_text(earlier.model_copy(update={"files": files}).model_dump_json())
 
 
-def hash_file(file: Path, earlier: Path | None = None, earlier_hashes: Hashes | None = None) -> Hashes:
+def list_changes(file: Path, earlier: Path | None = None, earlier_hashes: Hashes | None = None) -> Hashes:
+    """Return the hashes that `file` keeps from an earlier file, with the rest of its blocks pending."""
     size = file.stat().st_size
     if not (earlier and earlier_hashes and earlier_hashes.size == size and earlier.exists()):
         earlier, earlier_hashes = None, Hashes()
-    blocks = dict(earlier_hashes.blocks)
     changed = {number for start, end in unshared(file, earlier) for number in range(start // MIB, (end - 1) // MIB + 1)}
+    kept = {number: block for number, block in earlier_hashes.blocks.items() if number not in changed}
+    return Hashes(size=size, blocks=kept, pending=sorted(changed.union(earlier_hashes.pending)))
+
+
+def hash_file(file: Path, known: Hashes | None = None) -> Hashes:
+    """Return a file's hashes. Given `known`, only its pending blocks are read."""
+    known = known or list_changes(file)
+    blocks = dict(known.blocks)
     with opened(file) as descriptor:
-        for number in sorted(changed):
-            blocks.pop(number, None)
+        for number in known.pending:
             if not _ZEROS.startswith(block := os.pread(descriptor, MIB, number * MIB)):
                 blocks[number] = hashlib.sha256(block).hexdigest()[:32]
-    return Hashes(size=size, blocks=blocks)
+    return Hashes(size=known.size, blocks=blocks)
+
+
+def _is_intact(file: Path, expected: Hashes) -> bool:
+    found = list_changes(file)
+    found = hash_file(file, found.model_copy(update={"pending": sorted(set(found.pending) - set(expected.pending))}))
+    return (found.size, found.blocks) == (expected.size, expected.blocks)
 
 
 class Verifier:
@@ -130,17 +156,30 @@ class Verifier:
         if verdict != dict(resources):
             raise SnapshotRefusedError(f"it was made with the resources {verdict}")
 
-    def trust(self, folder: Path) -> None:
-        """Mark as valid, without hashing it again, a snapshot that this host has just made."""
-        self._remember(_stamp(folder), read_manifest(folder).resources)
+    def trust(self, folder: Path, resources: Mapping[str, int]) -> None:
+        """Mark as valid, without hashing it, a snapshot that this host has just made."""
+        self._remember(_stamp(folder), resources)
+
+    def hash_pending(self, folder: Path) -> None:
+        """Hash the blocks that a snapshot's manifest lists as pending. The snapshot may be restored meanwhile."""
+        with self._locks.lock(folder):
+            manifest = read_manifest(folder)
+            if any(hashes.pending for hashes in manifest.files.values()):
+                files = {name: hash_file(folder / name, hashes) for name, hashes in manifest.files.items()}
+                verdict = self._verdicts.get(_stamp(folder))
+                write_atomically(
+                    folder / MANIFEST, manifest.model_copy(update={"files": files}).model_dump_json().encode()
+                )
+                if verdict is not None:
+                    self._remember(_stamp(folder), verdict)
 
     def _verify(self, folder: Path) -> Mapping[str, int]:
         manifest = read_manifest(folder)
-        for name, ours in self._fingerprint:
-            if (theirs := getattr(manifest.fingerprint, name)) != ours:
+        for name, ours in self._fingerprint.line():
+            if (theirs := getattr(manifest.fingerprint.line(), name)) != ours:
                 raise SnapshotRefusedError(f"it was made with {name} {theirs!r}, and this host has {ours!r}")
         for name in HASHED_FILES:
-            if hash_file(folder / name) != manifest.files.get(name):
+            if not _is_intact(folder / name, manifest.files.get(name) or Hashes()):
                 raise SnapshotRefusedError(f"its file {name} is corrupt")
         return manifest.resources
 
