@@ -26,6 +26,11 @@ def version_name(image: str, version: str) -> str:
     return f"{image}:{version}"
 
 
+def version_snapshot(image: str, version: str) -> str:
+    """Return the id of the snapshot that has a version's disk."""
+    return f"images/{image}/{version}"
+
+
 class Version(StoredRecord):
     """A successful build of an image, with the facts that are needed to place its workspaces."""
 
@@ -91,7 +96,7 @@ class Build(StoredRecord):
 
     @property
     def snapshot(self) -> str:
-        return f"images/{self.image}/{self.id}"
+        return version_snapshot(self.image, self.id)
 
     @property
     def spec(self) -> ImageSpec:

@@ -87,7 +87,9 @@ class Quota:
         return QuotaShard(f"quota#{self.team}#{self.kind}#{number}", self.kind, permits)
 
 
-def _needs_permit(holder: PermitHolder, record: Workspace | None, kind: QuotaKind) -> bool:
+def _needs_permit(holder: PermitHolder, record: Workspace | None, kind: QuotaKind, now: float) -> bool:
+    if record and kind == "paused" and record.keeps_disk(now):  # as a paused workspace does, from its create on
+        return record.disk_checkpoint is not None or not record.is_released
     if record is None or record.state == "ended":
         return False
     if kind == "running":
@@ -121,7 +123,7 @@ class Quotas:
                 records[record.id] = self._pauses.time_out_asleep(record, now) or record
             elif record.state != "ended" and not record.exists(now):  # until it has ended, an extension may yet land
                 records[record.id] = self._workspaces.expire(record, now) or record
-        left = {each.name for each in holders if not _needs_permit(each, records.get(each.workspace), shard.kind)}
+        left = {each.name for each in holders if not _needs_permit(each, records.get(each.workspace), shard.kind, now)}
         if left:
             self._table.write(Update(shard.key, discard={"taken": left}))
         return bool(left)

@@ -50,6 +50,7 @@ class Capture(StoredRecord):
     kind: CheckpointKind
     memory: bool = True
     needs_memory: bool = False  # if the memory cannot be saved, the pause fails and the workspace runs on
+    is_for_changes: bool = False  # it is only to be compared, and no fork starts from it
 
 
 class Run(StoredRecord):
@@ -96,6 +97,7 @@ class Claim(StoredRecord):
     auto_resume: bool = False
     auto_stop: int | None = None  # the seconds without a request after which its host pauses it
     keep_paused: int | None = None
+    keep_disk: int | None = None  # the seconds for which its disk is kept after its end
     source: str | None = None  # the checkpoint that it starts from
     started_from: str | None = None  # the checkpoint that it was created from, which a pause does not change
     parent: str | None = None  # the workspace that that checkpoint was taken of
@@ -131,6 +133,7 @@ class Workspace(Claim):
     last_capture: str | None = None  # the id of the last that the API asked for
     unsaved: frozenset[str] = frozenset()  # its checkpoints that are on its host only
     previous: str | None = None  # its last checkpoint in S3: the next borrows from it, and a loss falls back to it
+    disk_checkpoint: str | None = None  # while it does not run: the checkpoint that has its disk as it is
     paused_at: float | None = None
     is_moving: bool = False  # it was paused only to leave its host, and the tick resumes it on another
     is_asleep: bool = False  # its host paused it while it was idle, and to its owner it is still running
@@ -167,6 +170,10 @@ class Workspace(Claim):
     def looks_paused(self, now: float) -> bool:
         """Return whether its owner sees it as paused."""
         return self.state == "paused" and not self.sleeps(now)
+
+    def keeps_disk(self, now: float) -> bool:
+        """Return whether its final disk is to be kept, and the time for that has not run out."""
+        return self.keep_disk is not None and (self.ended_at is None or now < self.ended_at + self.keep_disk)
 
     def wakes_on_traffic(self, now: float) -> bool:
         is_backing_off = self.boot_failed_at is not None and now < self.boot_failed_at + WAKE_BACKOFF_SECONDS

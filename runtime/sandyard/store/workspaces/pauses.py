@@ -106,6 +106,7 @@ class Pauses:
         changes: Item = {"capture": to_item(then) if then else None} | ({"previous": capture.id} if is_saved else {})
         if capture.kind == "pause":
             changes |= {"state": "paused", "paused_at": now, "source": capture.id, "restore_memory": capture.memory}
+            changes["disk_checkpoint"] = capture.id
         unsaved = None if is_saved else {"unsaved": {capture.id}}
         return self._workspaces.change(record.id, changes, _is_taking(record, capture), add=unsaved)
 
@@ -176,6 +177,7 @@ class Pauses:
             "state": "paused",
             "paused_at": record.paused_at if record.state == "paused" else now,
             "source": checkpoint.id,
+            "disk_checkpoint": checkpoint.id,
             "restore_memory": checkpoint.memory,
             "rollback": to_item(Rollback(at=now, reason=why, checkpoint_at=checkpoint.created_at)),
             "is_moving": False,  # its owner must learn of the loss before it runs on

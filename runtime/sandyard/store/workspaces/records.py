@@ -199,6 +199,7 @@ class Workspaces:
         The time that a resume took is added to the deadline, so the timeout counts from now.
         """
         changes = {"state": "running", "origin": origin, "memory_lost": memory_lost, "is_moving": False}
+        changes["disk_checkpoint"] = None
         delay = dict.fromkeys(["running_since", "ends_at"], resume_seconds) if resume_seconds > 0 else None
         return self.change(record.id, changes, Attr("state").eq("starting") & as_in(record), add=delay)
 
@@ -242,6 +243,17 @@ class Workspaces:
         One that is paused with its checkpoint in S3 is left alone, as it no longer depends on a host.
         """
         return self.end(record.id, reason, now, needs_host_as_in(record), detail[-2000:], record.team)
+
+    def note_final_disk(self, ended_id: str, checkpoint_id: str) -> None:
+        """Record that an ended workspace's host has its final disk to upload.
+
+        It needs no condition, since an ended workspace never changes its state or its host.
+        """
+        self._table.write(Update(_key(ended_id), {"disk_checkpoint": checkpoint_id}, add={"unsaved": {checkpoint_id}}))
+
+    def stop_keeping_disk(self, ended_id: str, problem: str | None = None) -> None:
+        """Leave an ended workspace's final disk to retention, and its permit to others."""
+        self._table.write(Update(_key(ended_id), {"keep_disk": None, "problem": problem}))
 
     def release(self, record: Workspace, now: float) -> bool:
         """Record that the host has cleaned up an ended or paused workspace. Safe to repeat."""
