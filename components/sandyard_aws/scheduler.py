@@ -97,7 +97,7 @@ class Scheduler(Component):
             opts=self.child(),
         )
         indexes = allow(["dynamodb:Query"], [self._index(index) for index in table.INDEXES])
-        items = allow([*USE_TABLE, "dynamodb:DeleteItem"], [self.table.arn])
+        items = allow([*USE_TABLE, "dynamodb:BatchWriteItem", "dynamodb:DeleteItem"], [self.table.arn])
         for role in (self.api_role, self.tick_role):
             grant(self, role, "use-table", items, indexes)
             grant_key(self, role, "dynamodb")

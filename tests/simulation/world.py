@@ -133,6 +133,7 @@ class World:
             "sandyard.scheduler.cleanup.retention.RetentionProgress": lambda _: self.retention_progress,
             "sandyard.scheduler.cleanup.retention.BaseArchives": Ignored,
             "sandyard.scheduler.cleanup.retention.TraceSecrets": Ignored,
+            "sandyard.scheduler.tick.archive_runs": Ignored,
             "sandyard.scheduler.tick.compact_traces": Ignored,
             "sandyard.scheduler.tick.note_scheduled_events": Ignored,
             "sandyard.scheduler.tick._ec2": Ignored,

@@ -2,13 +2,11 @@
 
 import time
 
+from sandyard.spec.runtime.trace import UPLOAD_SECONDS
 from sandyard.store.connect import Store
 from sandyard.store.traces import events as trace_events
 from sandyard.store.traces.bucket import Traces
 from sandyard.store.workspaces.model import Workspace
-
-# Hosts upload every five seconds, so a trace that has just begun or ended is worth waiting for.
-UPLOAD_SECONDS = 20
 
 _POLL_SECONDS = 0.5
 

@@ -7,7 +7,7 @@ from sandyard.client.terminal import printable
 from sandyard.client.traces import assess_trace, read_when_uploaded
 from sandyard.store.connect import Store
 from sandyard.store.traces import events as trace_events
-from sandyard.store.traces.bucket import DamagedTraceError
+from sandyard.store.traces.archives import DamagedTraceError
 
 
 def read_events(store: Store, workspace_id: str) -> tuple[list[trace_events.Event], list[str], bool]:

@@ -14,6 +14,13 @@ from sandyard.scheduler.routes.authentication import Callers
 from sandyard.scheduler.routes.checkpoints import CheckpointRoutes
 from sandyard.scheduler.routes.console.routes import ConsoleRoutes
 from sandyard.scheduler.routes.context import Reply, refusal, reply
+from sandyard.scheduler.routes.openapi import document
+from sandyard.scheduler.routes.runs.denials import DenialRoutes
+from sandyard.scheduler.routes.runs.images import ImageRoutes
+from sandyard.scheduler.routes.runs.logs import LogRoutes
+from sandyard.scheduler.routes.runs.runs import RunRoutes
+from sandyard.scheduler.routes.runs.team import TeamRoutes
+from sandyard.scheduler.routes.runs.traces import TraceRoutes
 from sandyard.scheduler.routes.templates.builds import BuildRoutes
 from sandyard.scheduler.routes.templates.templates import TemplateRoutes
 from sandyard.scheduler.routes.workspaces import WorkspaceRoutes
@@ -23,13 +30,25 @@ from sandyard.store.connect import STORE_ERRORS, Store
 log = Logger(service="api")
 
 # Add a new group of routes here. See `sandyard.scheduler.routes`.
-ROUTE_GROUPS = (WorkspaceRoutes, CheckpointRoutes, TemplateRoutes, BuildRoutes, ConsoleRoutes)
+ROUTE_GROUPS = (
+    WorkspaceRoutes,
+    CheckpointRoutes,
+    TemplateRoutes,
+    BuildRoutes,
+    RunRoutes,
+    TraceRoutes,
+    DenialRoutes,
+    LogRoutes,
+    TeamRoutes,
+    ImageRoutes,
+    ConsoleRoutes,
+)
 
 # What to do instead of calling a route that is not supported, by a part of its path.
 _INSTEAD = {
     "volumes": "keep files in a snapshot (create_snapshot), or seed them in the image",
     "secrets": "name it under sandyard:credentials and store it with `sandyard secret set`",
-    "logs": "`sandyard trace ID` has a workspace's commands and their output, and a build's status has its log",
+    "logs": "a build's status has its log",
 }
 
 
@@ -40,8 +59,11 @@ class Api:
         self._store = store
         self.resolver = app = ALBResolver(decode_query_parameters=True)
         callers = Callers(store)
-        for group in ROUTE_GROUPS:
-            group(store, app, callers).register(app)
+        groups = [group(store, app, callers) for group in ROUTE_GROUPS]
+        for group in groups:
+            group.register(app)
+        openapi = cache(lambda: document([operation for group in groups for operation in group.operations]))
+        app.get("/openapi.json")(lambda: reply(200, openapi()))
         app.get("/health")(lambda: reply(200, {"status": "ok"}))
         app.route("/files", ["GET", "POST"])(_signed_url_without_sandbox)
         app.not_found(self._unknown_route)

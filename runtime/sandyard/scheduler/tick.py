@@ -15,6 +15,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from sandyard.scheduler.cleanup import removed_teams
 from sandyard.scheduler.cleanup.retention import Retention
+from sandyard.scheduler.cleanup.run_archive import archive_runs
 from sandyard.scheduler.cleanup.trace_compaction import compact_traces
 from sandyard.scheduler.environment import store_from_environment
 from sandyard.scheduler.errors import ApiError
@@ -40,8 +41,9 @@ log = Logger(service="tick")
 
 # Time to finish a round and release the lease before Lambda stops the function.
 _MARGIN_SECONDS = 15
-# Together less than the schedule's period, so that two ticks' housekeeping seldom overlaps.
+# The most that each may take. They seldom all do, so two ticks' housekeeping seldom overlaps.
 _QUOTA_SECONDS = 10
+_RUNS_SECONDS = 10
 _COMPACTION_SECONDS = 25
 _RETENTION_SECONDS = 20
 
@@ -129,7 +131,7 @@ def wake_workspace(store: Store, workspace_id: str) -> None:
 
 
 def _run_housekeeping(store: Store, stopped_at: float) -> None:
-    """Publish metrics, look for EC2 maintenance, free quota permits, compact traces and apply retention."""
+    """Publish metrics, look for EC2 maintenance, free quota permits, archive runs and traces, and apply retention."""
 
     def deadline(seconds: float) -> float:
         return time.monotonic() + min(seconds, stopped_at - _MARGIN_SECONDS - time.time())
@@ -137,6 +139,7 @@ def _run_housekeeping(store: Store, stopped_at: float) -> None:
     report_platform(store, time.time(), _auto_scaling().ami_written_at(store.settings.current().fleet))
     note_scheduled_events(store, _ec2())
     clear_large_quotas(store, deadline(_QUOTA_SECONDS))
+    archive_runs(store, deadline(_RUNS_SECONDS))
     compact_traces(store, deadline(_COMPACTION_SECONDS))
     Retention(store, time.time()).run(deadline(_RETENTION_SECONDS))
 

@@ -21,7 +21,7 @@ from sandyard.spec.egress.policy import EgressPolicy, Grantee
 from sandyard.spec.mirrors.config import check_url, endpoint_of
 from sandyard.store.connect import Store
 from sandyard.store.traces import events as trace_events
-from sandyard.store.traces.bucket import DamagedTraceError
+from sandyard.store.traces.archives import DamagedTraceError
 
 UNLISTED_HOST = "sandyard-smoke.invalid"  # reserved, so it leads nowhere even in report mode
 _RETRY_SECONDS = 5

@@ -16,6 +16,7 @@ from sandyard.store.images.releases import Releases
 from sandyard.store.images.step_notes import StepNotes
 from sandyard.store.leases import Leases
 from sandyard.store.objects import DownloadError
+from sandyard.store.runs.records import Runs
 from sandyard.store.settings import SettingsSource, SettingsUnavailableError
 from sandyard.store.teams.api_keys import ApiKeys
 from sandyard.store.teams.quotas import Quotas
@@ -78,6 +79,7 @@ class Store:
         records = Table(session.client("dynamodb", config=unchecked), table)
         self.workspaces = Workspaces(records)
         self.pauses = Pauses(self.workspaces)
+        self.runs = Runs(records, self.workspaces)
         self.checkpoints = Checkpoints(records)
         self.quotas = Quotas(records, self.workspaces)
         self.requests = IdempotencyKeys(records)

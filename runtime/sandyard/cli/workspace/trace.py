@@ -30,7 +30,7 @@ def trace(
     """Print a workspace's trace: its commands, file changes and network requests."""
     from sandyard.client.traces import assess_trace, read_when_uploaded
     from sandyard.store.traces import events as trace_events
-    from sandyard.store.traces.bucket import DamagedTraceError
+    from sandyard.store.traces.archives import DamagedTraceError
 
     workspace_id = checked_id(workspace_id)
     store = open_stack(stack).store

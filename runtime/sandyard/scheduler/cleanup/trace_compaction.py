@@ -5,12 +5,16 @@ A generation runs from a create or resume to a pause or end. Segments that no tr
 
 import logging
 import random
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 from sandyard.store.connect import Store
 from sandyard.store.traces import events, segments
-from sandyard.store.traces.bucket import DamagedTraceError, Progress, Traces, keys_naming, unpack
+from sandyard.store.traces.archives import DamagedTraceError, unpack
+from sandyard.store.traces.bucket import Progress, Traces, keys_naming
+from sandyard.store.traces.open_chain import OpenChain
 from sandyard.store.workspaces.model import Workspace
 
 log = logging.getLogger(__name__)
@@ -49,7 +53,8 @@ def _compact_host(store: Store, host: str, deadline: float) -> None:
             break
         try:
             keys = keys_naming(chain, segment_keys)
-            _compact(traces, host, chain, keys, time.time() - since >= GRACE_SECONDS, deadline)
+            if time.time() - since >= GRACE_SECONDS or _has_ended(store, host, chain, keys):
+                _compact(traces, host, chain, keys, deadline)
         except DamagedTraceError as error:
             log.error("the trace of %s stays as it is: %s", chain, error)
     # Listed again, after the segments: a host uploads a trace's marker before its first segment.
@@ -57,10 +62,8 @@ def _compact_host(store: Store, host: str, deadline: float) -> None:
     traces.delete_segments([key for key in segment_keys if needed.isdisjoint(segments.tags_in(key))])
 
 
-def _compact(traces: Traces, host: str, chain: str, keys: list[str], is_overdue: bool, deadline: float) -> None:
+def _compact(traces: Traces, host: str, chain: str, keys: list[str], deadline: float) -> None:
     """Archive one generation's trace, or save the progress on a long one if time runs out."""
-    if not is_overdue and not _has_ended(traces, chain, keys):
-        return
     is_long = len(keys) > SEGMENTS_A_STEP
     done = traces.progress(chain) if is_long else Progress()
     members, keys = [done.members], [key for key in keys if key > done.through]
@@ -75,8 +78,12 @@ def _compact(traces: Traces, host: str, chain: str, keys: list[str], is_overdue:
         traces.forget_progress(chain)
 
 
-def _has_ended(traces: Traces, chain: str, keys: list[str]) -> bool:
-    last_lines = list(unpack(b"".join(traces.parts(chain, keys[-1:]))))
+def _has_ended(store: Store, host: str, chain: str, keys: list[str]) -> bool:
+    last_lines = list(unpack(b"".join(Traces(store).parts(chain, keys[-1:]))))
+    if keys and not last_lines:  # that segment is a later generation's
+        first, last_stamp = segments.stamp_of(keys[0]), segments.stamp_of(keys[-1])
+        backwards = OpenChain(store, host, chain, first, last_stamp).before(sys.maxsize)
+        last_lines = [line.data for line in islice(backwards, 1)]
     last = events.parse(last_lines[-1]) if last_lines else None
     return last is not None and last.kind in events.CLOSING
 

@@ -7,5 +7,7 @@ To add a route:
 3. In the method, first call `self.caller()`, which authenticates and applies the rate limit. Then call `placement`,
    `lifecycle` or the store, and return `reply(...)` or raise `ApiError`.
 
+Bind a route that is not E2B's with `self.publish`, which also describes it in `/openapi.json`.
+
 For a new topic or another protocol, subclass `context.Routes` and list it in `api.ROUTE_GROUPS`.
 """

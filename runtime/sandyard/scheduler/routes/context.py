@@ -4,6 +4,8 @@ import base64
 import json
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from aws_lambda_powertools.event_handler import ALBResolver, Response
 
@@ -13,6 +15,7 @@ from sandyard.scheduler.placement.catalog import Catalog
 from sandyard.scheduler.placement.create import Placement
 from sandyard.scheduler.placement.host_index import HostIndex
 from sandyard.scheduler.routes.authentication import Callers
+from sandyard.scheduler.routes.openapi import Operation
 from sandyard.scheduler.routes.requests import AnyBody, parse_body, parse_query
 from sandyard.store.connect import Store
 from sandyard.store.teams.api_keys import ApiKey
@@ -45,11 +48,17 @@ class Routes(ABC):
         self.catalog = Catalog(store)
         self.placement = Placement(store, self.host_index)
         self.app = app
+        self.operations: list[Operation] = []
         self._callers = callers
 
     @abstractmethod
     def register(self, app: ALBResolver) -> None:
         """Bind each of the group's paths to the method that serves it."""
+
+    def publish(self, path: str, handler: Callable[..., Reply], **described: Any) -> None:
+        """Bind a route that is sandyard's own, and put it in the OpenAPI document. See `Operation` for `described`."""
+        self.operations.append(operation := Operation(path, handler, **described))
+        self.app.route(path, operation.method)(handler)
 
     def caller(self, *, is_poll: bool = False) -> ApiKey:
         """Authenticate the request and count it against the rate limit. Call this once in every route."""

@@ -20,6 +20,12 @@ MAX_PAGE_BYTES = 400 * KIB
 MAX_EXAMINED = 2000
 
 
+def decode_metadata(text: str) -> dict[str, str]:
+    """Decode a metadata filter. Clients quote each key and value, then form-encode the whole."""
+    pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True)
+    return {unquote(name): unquote(value) for name, value in pairs}
+
+
 class PageQuery(BaseModel):
     """The query parameters that select one page of a list."""
 
@@ -57,9 +63,7 @@ class ListQuery(PageQuery):
     @field_validator("metadata", mode="before")
     @classmethod
     def _decode(cls, text: str) -> dict[str, str]:
-        """Decode the metadata filter. Clients quote each key and value, then form-encode the whole."""
-        pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True)
-        return {unquote(name): unquote(value) for name, value in pairs}
+        return decode_metadata(text)
 
     def matches(self, workspace: Workspace) -> bool:
         return (

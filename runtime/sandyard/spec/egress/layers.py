@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
 
+from sandyard.spec.base import StoredRecord
 from sandyard.spec.egress.decision import Verdict, decide
 from sandyard.spec.egress.names import HTTP_PORT, HTTPS_PORT, INTERNET, WEB_PORTS, Rule, matches, parse_rule
 from sandyard.spec.egress.policy import EgressPolicy, Grantee, Mode
@@ -89,6 +90,26 @@ def layer_verdicts(policy: EgressPolicy, grantee: Grantee, name: str, port: int)
         "dns-firewall": dns.verdict(name) if policy.dns_firewall else None,
         "network-firewall": network.verdict(name, port) if policy.network_firewall else None,
     }
+
+
+class Explanation(StoredRecord):
+    """Whether a team's workspaces may reach a destination, with each layer's verdict. One that is off has none."""
+
+    host: str
+    port: int
+    team: str
+    mode: Mode
+    policy: str  # its hash
+    allowed: bool
+    layers: dict[str, Verdict | None]
+
+
+def explain(policy: EgressPolicy, team: str, host: str, port: int) -> Explanation:
+    layers = layer_verdicts(policy, Grantee("team", team), host, port)
+    allowed = all(verdict.allowed for verdict in layers.values() if verdict)
+    return Explanation(
+        host=host, port=port, team=team, mode=policy.mode, policy=policy.hash, allowed=allowed, layers=layers
+    )
 
 
 def internet_notice(policy: EgressPolicy) -> str | None:

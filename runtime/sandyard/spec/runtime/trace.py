@@ -14,6 +14,9 @@ DENIALS_PREFIX = INCOMING_PREFIX + "denials/"
 # Only the tick writes here.
 ARCHIVE_PREFIX = TRACES_PREFIX + "workspaces/"
 
+# Hosts upload every five seconds, so a trace that has just begun or ended is worth waiting this long for.
+UPLOAD_SECONDS = 20
+
 MAX_KEPT_OUTPUT = 64 * KIB
 MAX_KEPT_FILE = 256 * KIB
 MAX_DIGESTED_FILE = 16 * MIB  # masking and hashing cost about as much as all the rest of a transfer

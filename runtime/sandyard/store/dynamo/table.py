@@ -21,6 +21,7 @@ Item = dict[str, Any]
 Record = TypeVar("Record", bound=BaseModel)
 
 _BATCH_LIMIT = 100
+_WRITE_BATCH_LIMIT = 25
 _ATTEMPTS = 8
 # A partition takes 1,000 writes a second, and every change to a listed record is one.
 _LIST_SHARDS = 8
@@ -150,6 +151,16 @@ class Table:
         except self._client.exceptions.ConditionalCheckFailedException:
             return False
         return True
+
+    def put_many(self, items: Sequence[Item]) -> None:
+        """Write items, in no particular order. If it raises, some may have been written."""
+        for start in range(0, len(items), _WRITE_BATCH_LIMIT):
+            batch = items[start : start + _WRITE_BATCH_LIMIT]
+            wanted: Any = {self._name: [{"PutRequest": {"Item": encode(item)}} for item in batch]}
+            for attempt in _retrying():
+                with attempt:
+                    if wanted := self._client.batch_write_item(RequestItems=wanted).get("UnprocessedItems"):
+                        raise StoreBusyError(f"table {self._name} is throttling writes")
 
     def update(
         self,

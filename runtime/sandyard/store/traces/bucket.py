@@ -3,10 +3,7 @@
 A `chain` is the name of the trace of one generation of a workspace: see `segments.chain_name`.
 """
 
-import gzip
-import io
 import time
-import zlib
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -18,7 +15,8 @@ from botocore.exceptions import ClientError
 from sandyard.spec.runtime.trace import ARCHIVE_PREFIX, DENIALS_PREFIX, OPEN_PREFIX, SEGMENTS_PREFIX
 from sandyard.spec.units import KIB
 from sandyard.store.objects import PAGE, Bucket, Objects, error_code
-from sandyard.store.traces import denials, segments
+from sandyard.store.traces import archives, denials, segments
+from sandyard.store.traces.archives import DamagedTraceError, archive_key, unpack
 from sandyard.store.traces.denials import Denial
 
 MAX_TALLIES = 2000
@@ -26,23 +24,11 @@ _PARALLEL = 8
 _HEAD_BYTES = 64 * KIB  # a segment's index, and usually all the rest of it
 
 
-class DamagedTraceError(Exception):
-    """A stored trace cannot be decompressed, or a segment's index cannot be read."""
-
-
 class Progress(NamedTuple):
     """The saved progress of compacting a long trace: its gzip data so far, and the last segment that was read."""
 
     members: bytes = b""
     through: str = ""
-
-
-def unpack(members: bytes) -> Iterator[bytes]:
-    """Yield the lines of concatenated gzip members."""
-    try:
-        yield from gzip.GzipFile(fileobj=io.BytesIO(members))
-    except (OSError, EOFError, zlib.error) as error:
-        raise DamagedTraceError(f"the stored trace is damaged: {error}") from error
 
 
 class Traces:
@@ -61,16 +47,29 @@ class Traces:
         markers = self._objects.keys(segments.marker_key(only_host, workspace_id) if only_host else OPEN_PREFIX)
         hosts = {key.split("/")[-1]: key.split("/")[-2] for key in markers if f"/{workspace_id}" in key}
         # Listed second: the tick writes an archive before it deletes the marker.
-        archived = [key.split("/")[-1].partition(".")[0] for key in self._objects.keys(ARCHIVE_PREFIX + workspace_id)]
+        archived = [segments.chain_name(workspace_id, each) for each in self.archived_generations(workspace_id)]
         chains = sorted((segments.split_chain_name(name), name) for name in {*hosts, *archived})
         segment_keys = cache(self.segment_keys)
         for name in [name for (owner, _), name in chains if owner == workspace_id]:
-            members = self._get(_archive_key(name))
+            members = self._get(archive_key(name))
             if members is None and name in hosts:
                 gathered = b"".join(self.parts(name, keys_naming(name, segment_keys(hosts[name]))))
                 # The tick may have compacted it meanwhile, and deleted some of those segments.
-                members = self._get(_archive_key(name)) or gathered
+                members = self._get(archive_key(name)) or gathered
             yield from unpack(members or b"")
+
+    def archived_generations(self, workspace_id: str) -> list[int]:
+        """Return the generations of a workspace that have an archive, in order."""
+        keys = [key for mark in ".-" for key in self._objects.keys(ARCHIVE_PREFIX + workspace_id + mark)]
+        names = {key.removeprefix(ARCHIVE_PREFIX).partition(".")[0]: key for key in reversed(keys)}
+        return sorted(segments.split_chain_name(name)[1] for name, key in names.items() if key == archive_key(name))
+
+    def host_of(self, chain: str, likely: str) -> str:
+        """Return the host that has a chain that is not archived, or `likely` if none has."""
+        markers = (
+            key for prefix in (segments.marker_key(likely, chain), OPEN_PREFIX) for key in self._objects.keys(prefix)
+        )
+        return next((key.split("/")[-2] for key in markers if key.endswith(f"/{chain}")), likely)
 
     def recent_denials(self, since_seconds: float) -> list[Denial]:
         """Return recently denied destinations, most frequent first, from at most the newest `MAX_TALLIES` uploads."""
@@ -105,12 +104,12 @@ class Traces:
     def parts(self, chain: str, segment_keys: Collection[str]) -> list[bytes]:
         """Return a chain's gzip members from these segments, in the same order."""
         with ThreadPoolExecutor(_PARALLEL) as pool:
-            return list(filter(None, pool.map(lambda key: self._part(chain, key), segment_keys)))
+            return list(filter(None, pool.map(lambda key: self.part(chain, key), segment_keys)))
 
     def archive(self, host: str, chain: str, members: bytes) -> None:
         """Write a chain's archive and delete its marker, after which its segments may be deleted."""
         if members:
-            self._objects.create(_archive_key(chain), members)
+            self._objects.create(archive_key(chain), archives.pack(members))
         self._s3.delete_object(Bucket=self._bucket, Key=segments.marker_key(host, chain))
 
     def progress(self, chain: str) -> Progress:
@@ -130,15 +129,23 @@ class Traces:
             batch = keys[first : first + PAGE]
             self._s3.delete_objects(Bucket=self._bucket, Delete={"Objects": [{"Key": k} for k in batch], "Quiet": True})
 
-    def _part(self, chain: str, key: str) -> bytes | None:
+    def chains_in(self, segment_key: str) -> list[str]:
+        return list(self._head(segment_key)[1])
+
+    def part(self, chain: str, segment_key: str) -> bytes | None:
+        """Return a chain's gzip member from one segment, if it has one."""
+        head, parts = self._head(segment_key)
+        if not (where := parts.get(chain)):
+            return None
+        return head[where.start : where.stop] if where.stop <= len(head) else self._get(segment_key, where)
+
+    def _head(self, key: str) -> tuple[bytes, dict[str, range]]:
+        """Return a segment's first bytes, and where each chain's part is. One that is gone has none."""
         head = self._get(key, range(_HEAD_BYTES))
         try:
-            where = None if head is None else segments.locate(head, chain)
+            return (b"", {}) if head is None else (head, segments.locate(head))
         except ValueError as error:
-            raise DamagedTraceError(f"the segment {key} is damaged") from error
-        if not head or not where:
-            return None
-        return head[where.start : where.stop] if where.stop <= len(head) else self._get(key, where)
+            raise DamagedTraceError(f"the segment {segments.stamp_of(key)} is damaged") from error
 
     def _get(self, key: str, only: range | None = None) -> bytes | None:
         try:
@@ -149,7 +156,7 @@ class Traces:
             return bytes(reply["Body"].read())
         except ClientError as error:
             if error_code(error) == "InvalidRange":
-                raise DamagedTraceError(f"the segment {key} is cut short") from error
+                raise DamagedTraceError(f"the segment {segments.stamp_of(key)} is cut short") from error
             if error_code(error) != "NoSuchKey":
                 raise
             return None
@@ -159,10 +166,6 @@ def keys_naming(chain: str, segment_keys: list[str]) -> list[str]:
     """Return the keys of the segments that may have a part of this chain."""
     tag = segments.tag(chain)
     return [key for key in segment_keys if tag in key and tag in segments.tags_in(key)]
-
-
-def _archive_key(chain: str) -> str:
-    return f"{ARCHIVE_PREFIX}{chain}.jsonl.gz"
 
 
 def _progress_key(chain: str) -> str:

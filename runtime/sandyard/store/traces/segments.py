@@ -44,6 +44,11 @@ def tag(chain: str) -> str:
     return chain[:_TAG_LENGTH]
 
 
+def stamp_of(segment_key: str) -> int:
+    stamp = segment_key.rpartition("/")[2].partition("-")[0]
+    return int(stamp) if stamp.isdecimal() else 0
+
+
 def tags_in(segment_key: str) -> list[str]:
     return segment_key.rpartition("/")[2].split(".")[1:]
 
@@ -64,12 +69,8 @@ def pack(host: str, stamp: int, lines: Mapping[str, list[bytes]]) -> Iterator[tu
         yield segments_prefix(host) + name, SegmentIndex(parts=parts).model_dump_json().encode() + b"\n" + body
 
 
-def locate(head: bytes, chain: str) -> range | None:
-    """Return the byte range of a chain's part, given the start of a segment. Raise ValueError if that is damaged."""
+def locate(head: bytes) -> dict[str, range]:
+    """Return the byte range of each chain's part, given the start of a segment. Raise ValueError if that is damaged."""
     line = head.partition(b"\n")[0]
-    part = SegmentIndex.model_validate_json(line).parts.get(chain)
-    if part is None:
-        return None
-    offset, length = part
-    start = len(line) + 1 + offset
-    return range(start, start + length)
+    parts, start = SegmentIndex.model_validate_json(line).parts, len(line) + 1
+    return {chain: range(start + offset, start + offset + length) for chain, (offset, length) in parts.items()}
