@@ -51,6 +51,8 @@ def _fleet(stack: Stack, name: str, ami_parameter: str, group: str, spot_group: 
         min_hosts=fleet.hosts.min,
         max_hosts=fleet.hosts.max,
         workspaces_per_host=fleet.workspaces_per_host,
+        overcommit=fleet.overcommit_limit,
+        idle_pause_seconds=fleet.idle_pause,
         surge=fleet.rollout.surge,
         idle_seconds=fleet.idle_timeout,
         drain_seconds=fleet.rollout.drain_timeout,
@@ -63,6 +65,7 @@ def _team(team: TeamConfig, fleet: str | None) -> TeamSettings:
     return TeamSettings(
         images=team.images,
         fleet=fleet,
+        idle_pause_seconds=team.idle_pause,
         max_running=quota.running,
         max_paused=quota.paused,
         max_lifetime=quota.max_lifetime,

@@ -33,6 +33,10 @@ def excess_bytes(volume: Path) -> float:
     return usage.used - USABLE_DISK * usage.total
 
 
+def volume_bytes(volume: Path) -> int:
+    return disk_usage(volume).total
+
+
 def free_bytes(volume: Path) -> int:
     usage = disk_usage(volume)
     return usage.total - usage.used

@@ -90,6 +90,10 @@ class MetricsSampler:
 
     def update(self, records: Mapping[str, Workspace], requested: frozenset[str]) -> None:
         """Sample the workspaces that are due, and write the history of those that the API asked about."""
+        # The API answers for a sleeping workspace from what is written now.
+        asleep = [name for name in self._histories if name in records and records[name].is_asleep]
+        for workspace_id in asleep:
+            self._answering.submit(self._answer, workspace_id, self._histories[workspace_id])
         self._histories = {
             record.id: self._history(record) for record in records.values() if record.state == "running" and record.team
         }

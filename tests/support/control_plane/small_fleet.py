@@ -13,6 +13,7 @@ from sandyard.scheduler.fleet.auto_scaling import Group, Instance
 from sandyard.scheduler.tick import run_round, wake_workspace
 from sandyard.spec.runtime.host import DEFAULT_FLEET, HOST_PROCESSES, Machine
 from sandyard.store.hosts.model import SILENT_AFTER_SECONDS, HostReport
+from tests.support.host.fake_control import FakeControl
 from tests.support.waiting import eventually
 
 # A wake-up is best effort. In a deployed stack the minute's schedule makes up for one that is missed.
@@ -27,6 +28,7 @@ class TextMachines:
         self.disks, self.dead, self.broken, self.claimed_with = {}, {}, {}, {}
         self.frozen, self.stop_reasons, self.rescued = set(), {}, {}
         self.resources = {}
+        self.control = FakeControl(self.workspaces)
         self.built, self.shrunk, self.sealed = [], [], []
         self.may_finish_builds = threading.Event()
         self.may_finish_builds.set()

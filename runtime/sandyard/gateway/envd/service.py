@@ -48,7 +48,8 @@ class EnvdService:
         access.check_token(request, workspace)
         check_team(workspace, await self._cache.settings())
         if is_health_check:  # it is answered from the record, so that it wakes nothing
-            if workspace.state == "pausing" or not workspace.is_live(time.time()):
+            now = time.time()
+            if (workspace.state == "pausing" or not workspace.is_live(now)) and not workspace.sleeps(now):
                 raise workspace_not_found(workspace.id, "it is paused")
             return web.Response(status=204)
         if (request.method, request.path) not in ROUTES:

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Protocol
 
+from sandyard.host.drivers.control import Control
 from sandyard.spec.image.model import ImageSpec
 
 ROOT_DRIVE = "root.ext4"
@@ -26,6 +27,10 @@ class Driver(Protocol):
     @property
     def fingerprint(self) -> str | None:
         """An id of this kind of host, for `share_memory` to compare. None if this driver saves no memory."""
+
+    @property
+    def control(self) -> Control:
+        """What measures this driver's machines, and freezes them under pressure."""
 
     def open(self) -> None:
         """Prepare the host and remove half-made workspaces. Raises DriverError if no workspace can run here."""

@@ -16,6 +16,7 @@ from sandyard.host.drivers.linux import disks, mounts
 from sandyard.host.drivers.linux.cgroups import Cgroup
 from sandyard.host.drivers.local_base_files import LocalBaseFiles
 from sandyard.host.drivers.slot_assignments import SlotAssignments
+from sandyard.host.drivers.slot_control import SlotControl, is_held
 from sandyard.host.drivers.watchdog import Watchdog
 from sandyard.host.drivers.workspace_slots import SlotPool, WorkspaceSlot
 from sandyard.host.keyed_lock import KeyedLock
@@ -54,6 +55,7 @@ class BaseDriver(ABC):
         self._assignments = SlotAssignments(machine, self.slots)
         self._kept = KeptDisks(machine)
         self._locks = KeyedLock()
+        self.control = SlotControl(machine, self._assignments, self._kept)
 
     @property
     @abstractmethod
@@ -151,7 +153,7 @@ class BaseDriver(ABC):
 
     def shrink(self, workspace_id: str, *, memory: bool) -> None:
         with self._locks.lock(workspace_id):
-            if (slot := self._assignments.get(workspace_id)) and not slot.frozen.exists():
+            if (slot := self._assignments.get(workspace_id)) and not (slot.frozen.exists() or is_held(slot)):
                 try:
                     with as_driver_errors():
                         self._shrink(slot, memory)
@@ -260,6 +262,7 @@ class BaseDriver(ABC):
         slot.capturing.touch()
         is_thawed = False
         try:
+            self.control.release_slot(slot)
             with self._saving_memory(slot, into) if memory else nullcontext() as save_memory:
                 self._flush_and_freeze(slot, force)
                 slot.cgroup.limit_io(self.machine.data_dir, None)  # what is written now is the host's own work

@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError
+from sandyard.host.drivers.slot_control import is_held
 from sandyard.host.drivers.workspace_slots import WorkspaceSlot
 from sandyard.spec.runtime.host import Machine
 
@@ -33,7 +34,7 @@ class Watchdog:
     def find_faults(self, slots: Mapping[str, WorkspaceSlot]) -> dict[str, str]:
         """Return the workspaces that are dead or hung, as a reason for each id."""
         if time.monotonic() - self._last_round >= self.timeout / PINGS_PER_TIMEOUT:
-            self._ping([name for name, slot in slots.items() if not slot.frozen.exists()])
+            self._ping([name for name, slot in slots.items() if not (slot.frozen.exists() or is_held(slot))])
         faults, timeout = {}, self.timeout * (OUTAGE_FACTOR if self._are_most_silent else 1)
         for name, slot in slots.items():
             slot.console.drain()

@@ -76,6 +76,7 @@ class TeamSettings(StoredRecord):
     max_cpus: int | None = None
     max_memory_mib: int | None = None
     fleet: str | None = None
+    idle_pause_seconds: int | None = None  # in place of the fleet's
     templates: TemplateSettings | None = None  # None if it may not build any
 
 
@@ -90,6 +91,8 @@ class FleetSettings(StoredRecord):
     min_hosts: int
     max_hosts: int
     workspaces_per_host: int = 100
+    overcommit: float = 1
+    idle_pause_seconds: int = 0  # never
     surge: int = 1
     idle_seconds: int = 900
     drain_seconds: int = 4 * 3600
@@ -137,6 +140,11 @@ class PlatformSettings(StoredRecord):
         """Return the fleets on which some team runs an image. Each has a warm pool of it."""
         fleets = {self.fleet_for(name, image) for name, team in self.teams.items() if image in team.images}
         return sorted(fleets or {self.fleet_for(None, image)})
+
+    def idle_pause_for(self, team: str, fleet: str) -> int:
+        """Return for how many seconds a team's workspace on a fleet is idle before it is put to sleep, or 0."""
+        of_team = self.teams[team].idle_pause_seconds if team in self.teams else None
+        return self.fleet_named(fleet).idle_pause_seconds if of_team is None else of_team
 
     def may_run(self, team: str, fleet: str) -> bool:
         """Return whether a team's workspace may stay on a fleet.

@@ -37,6 +37,7 @@ from sandyard.spec.stack_values import (
 from sandyard.spec.units import DAY, GIB, MIB, TIB, Duration, DurationWithUnit, Size, VolumeSize
 
 NAMESPACE = "sandyard"
+DEFAULT_OVERCOMMIT = 8
 
 Names = Annotated[list[Name], BeforeValidator(as_list), AfterValidator(without_repeats)]
 # Each type has a launch template, and an Auto Scaling group takes 20.
@@ -46,6 +47,13 @@ InstanceTypeNames = Annotated[
     BeforeValidator(as_list),
     AfterValidator(without_repeats),
 ]
+
+
+def _never_as_zero(value: object) -> object:
+    return 0 if str(value).strip().lower() in (NEVER, "off", "false") else value
+
+
+IdlePause = Annotated[DurationWithUnit, Field(ge=0, le=30 * DAY), BeforeValidator(_never_as_zero)]
 
 
 def _require_order(least: int, most: int | None) -> None:
@@ -134,6 +142,18 @@ class HostsConfig(UserInput):
         le=1000,
         description="The maximum number of workspaces on one host. Memory usually fills a host first.",
     )
+    overcommit: float | None = Field(
+        default=None,
+        ge=1,
+        le=64,
+        description="How many times its memory and disk a host may promise to workspaces that are measured to use "
+        "less. 1 reserves each one's full size. The default is 8, and 1 with the `container` driver.",
+    )
+    idle_pause: IdlePause = Field(
+        default=0,
+        description="How long a workspace is idle before it is put to sleep, which frees its memory. It still counts "
+        "as running, and its next request wakes it. 0 or `never` turns it off.",
+    )
     idle_timeout: Duration = Field(
         default=900, ge=0, le=7 * DAY, description="How long a spare host stays empty before it is terminated."
     )
@@ -195,6 +215,11 @@ class FleetConfig(HostsConfig):
     firecracker_sha256: str | None = Field(
         default=None, description="The SHA-256 of a Firecracker tarball that you built, in place of the official one."
     )
+
+    @property
+    def overcommit_limit(self) -> float:
+        """`overcommit`, or its default. A container's memory cannot be saved, so it cannot be paused to make room."""
+        return self.overcommit or (DEFAULT_OVERCOMMIT if self.driver == "firecracker" else 1)
 
 
 class WarmPool(Abbreviated):
@@ -312,6 +337,9 @@ class TeamConfig(UserInput):
     )
     fleet: FleetName | None = Field(
         default=None, description="The fleet that runs all of the team's workspaces, whichever one their images name."
+    )
+    idle_pause: IdlePause | None = Field(
+        default=None, description="The team's own `idle_pause`, or `never`. By default it has that of the fleet."
     )
     quota: Quota = Field(
         default=Quota(), description="The team's limits. By default, workspaces are limited only in their size."

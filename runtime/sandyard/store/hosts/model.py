@@ -56,6 +56,7 @@ class HostReport(StoredRecord):
     overcommit: float = 1  # the most that its reservations may be, as a multiple of its capacity
     extra: Amount = Amount()
     claimed_use: Amount | None = None  # what `claimed` count as, by measurement and with their headroom
+    claimed_cpus: float = 0  # how many they keep busy
     warm_use: dict[str, Amount] = {}  # what one warm workspace holds, by image
     is_under_pressure: bool = False  # it is freezing and pausing workspaces to make room
     not_admitting: str | None = None  # why it takes no more workspaces for now
