@@ -30,6 +30,9 @@ class Step(Enum):
     PAUSE_AT_DEADLINE = auto()
     PAUSE_TO_DRAIN = auto()
     PAUSE_TO_MOVE = auto()
+    PAUSE_TO_MAKE_ROOM = auto()
+    PAUSE_UNUSED = auto()
+    PUT_TO_SLEEP = auto()
     REBOOT = auto()
     RETIRE = auto()
     REPORT_MISSING = auto()
@@ -39,7 +42,7 @@ class Step(Enum):
 def next_step(record: Workspace, machine: MachineState, pause: Step | None, now: float) -> Step | None:
     """Return the step that brings a workspace's machine closer to its record, or None if there is nothing to do.
 
-    `pause` is the result of `pause_to_leave`: the step to take if the workspace must leave this host.
+    `pause` is the step to take if the workspace must leave this host, or has been idle for long enough.
     """
     if record.state == "paused" and record.capture and machine == "running":
         return None if record.unsaved else Step.ADD_MEMORY
