@@ -13,6 +13,7 @@ NAMES = (
     "checkpoints",
     "egress",
     "snapshots",
+    "changes",
     "images",
     "templates",
     "interpreter",

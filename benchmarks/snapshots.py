@@ -30,7 +30,7 @@ _SERVE = "from tests.support.moto_server import *\nwith serve_moto() as port: pr
 
 def run() -> dict[str, dict[str, float]]:
     image = build_filesystem(base_image(), CACHE_DIR, debian_mirror())
-    with isolated_host() as host, _store() as store:
+    with isolated_host() as host, moto_store() as store:
         here, there = (cache_in(host.path(host.machine.data_dir) / name, store) for name in ("here", "there"))
         tree = host.folder / "tree"
         tree.mkdir()
@@ -87,7 +87,7 @@ def _quietly(*argv: object) -> None:
 
 
 @contextmanager
-def _store() -> Iterator[Store]:
+def moto_store() -> Iterator[Store]:
     """Provide a store on moto, which runs in a separate process so that its work is not counted."""
     with subprocess.Popen([sys.executable, "-c", _SERVE], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as moto:
         assert moto.stdout

@@ -142,6 +142,8 @@ def _is_needed(name: str, contents: Contents) -> bool:
         or path.suffix in (".pyi", ".pyx", ".pxd", ".c", ".h")
     ):
         return False
+    if name.startswith("zstandard/_cffi."):  # 11 MB that only PyPy loads
+        return False
     if top.endswith(".dist-info"):
         return path.name not in _INSTALLER_FILES
     if top in ("boto3", "botocore") and below[0] == "data" and len(below) > 2:

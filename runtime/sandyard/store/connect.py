@@ -6,6 +6,7 @@ import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
+from sandyard.store.changes import ChangesFunction
 from sandyard.store.dynamo.table import StoreBusyError, Table
 from sandyard.store.hosts.inbox import HostInboxes
 from sandyard.store.hosts.launches import Launches
@@ -102,7 +103,9 @@ class Store:
         self.leases = Leases(records)
         self.api_keys = ApiKeys(records)
         self.tickets = Tickets(records)
-        self.ticks = Ticks(records, cache(lambda: session.client("lambda", config=client_config(read_timeout=5))))
+        lambda_client = cache(lambda: session.client("lambda", config=client_config(read_timeout=5)))
+        self.ticks = Ticks(records, lambda_client)
+        self.changes_function = ChangesFunction(lambda_client)
 
     @classmethod
     def connect(cls, table: str, bucket: str, region: str | None = None) -> "Store":

@@ -1,4 +1,4 @@
-"""Decompresses a snapshot's chunks. It is apart from `format` so that the Lambda functions need no zstd."""
+"""Decompresses a snapshot's chunks. It is apart from `format` so that the API and the tick load no zstd."""
 
 import zstandard
 
