@@ -14,6 +14,7 @@ from sandyard.host.images.builder import ImageBuilder
 from sandyard.host.images.fetcher import ImageFetcher
 from sandyard.host.shared_base_files import SharedBaseFiles
 from sandyard.host.snapshot_cache import SnapshotCache
+from sandyard.host.snapshot_cache.upload_worker import UploadWorkers
 from sandyard.host.startup.starter import WorkspaceStarter
 from sandyard.host.startup.trust import authorities_to_trust
 from sandyard.spec.runtime.host import load_host
@@ -30,7 +31,8 @@ def main() -> None:
         sys.exit(store_problem(store, machine.instance_id))
     base_files = SharedBaseFiles(config.driver, machine, store)
     threading.Thread(target=base_files.keep_fresh, name="base-files", daemon=True).start()
-    driver, cache = make_driver(config.driver, machine, base_files), SnapshotCache(machine, store)
+    driver = make_driver(config.driver, machine, base_files)
+    cache = SnapshotCache(machine, store, UploadWorkers(config))
     trusted_ca = partial(authorities_to_trust, machine, store)
     starter = WorkspaceStarter(machine, driver, cache, trusted_ca, lambda: store.settings.current().debian_mirror)
     fetcher = ImageFetcher(machine, store, driver, cache, starter)

@@ -14,7 +14,8 @@ from sandyard.host.snapshot_cache.download import Download
 from sandyard.host.snapshot_cache.entries import Entries, Entry, Record
 from sandyard.host.snapshot_cache.files import space
 from sandyard.host.snapshot_cache.transfers import Transfers
-from sandyard.host.snapshot_cache.upload import Upload, list_files
+from sandyard.host.snapshot_cache.upload import UploadJob, list_files
+from sandyard.host.snapshot_cache.upload_worker import MIN_BYTES, UploadWorkers
 from sandyard.spec.runtime.host import Machine
 from sandyard.spec.runtime.snapshots import checked_id, is_checkpoint
 from sandyard.store.connect import Store
@@ -47,11 +48,13 @@ class SnapshotCache:
     A host has only one, because creating it deletes unfinished folders.
     """
 
-    def __init__(self, machine: Machine, store: Store) -> None:
+    def __init__(self, machine: Machine, store: Store, workers: UploadWorkers | None = None) -> None:
+        """Open the cache. Without `workers`, even a large upload runs in this process."""
         self._root = machine.data_dir / "snapshots"
         self._snapshots = Snapshots(store)
         self._entries = Entries(self._root)
         self._transfers = Transfers()
+        self._workers = workers
         self._locks = KeyedLock()  # lock a checkpoint before its base, never after
         self.is_volume_full = excess_bytes(self._root) > 0  # even after the last `evict`
 
@@ -165,7 +168,7 @@ class SnapshotCache:
         """
         record = entry.record
         with ExitStack() as stack:
-            upload = Upload(self._snapshots, entry, self._use_stored_base(record.base, stack))
+            job = UploadJob(entry, self._use_stored_base(record.base, stack), [])
             deadline = time.monotonic() + MAX_UPLOAD_SECONDS
             for similar_id in dict.fromkeys(filter(None, (record.parent, *like))):
                 # No image may depend on what a workspace wrote, and a checkpoint has its base for what an image has.
@@ -173,14 +176,18 @@ class SnapshotCache:
                     # Always asked of S3, since only a manifest that is there now keeps its packs from collection.
                     with suppress(SnapshotMissingError, SnapshotCorruptError):
                         contents = self._snapshots.contents(self._snapshots.manifest(similar_id))
-                        upload.borrow_from(contents, stack.enter_context(self._entries.in_use(similar_id, used=False)))
-            contents = upload.send(self._transfers)
+                        local = stack.enter_context(self._entries.in_use(similar_id, used=False))
+                        job.similar.append((contents, local))
+            if self._workers and job.size() >= MIN_BYTES:
+                contents, sent, read = self._workers.run(job)
+            else:
+                contents, sent, read = job.run(self._snapshots, self._transfers)
         if time.monotonic() > deadline:
             raise SnapshotError(f"the upload of {record.id} took more than {MAX_UPLOAD_SECONDS // 3600} hours")
         if not self._snapshots.create_manifest(contents.manifest):
-            return self._snapshots.manifest(record.id), upload.bytes_sent, upload.bytes_read
+            return self._snapshots.manifest(record.id), sent, read
         entry.mark_stored(contents)
-        return contents.manifest, upload.bytes_sent, upload.bytes_read
+        return contents.manifest, sent, read
 
     def _use_stored_base(self, base_id: str | None, stack: ExitStack) -> Entry | None:
         """Return a checkpoint's base, protected from eviction until `stack` closes.

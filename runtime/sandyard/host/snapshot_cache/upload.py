@@ -6,10 +6,11 @@ import time
 import uuid
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import zstandard
 from pydantic import ValidationError
@@ -30,6 +31,7 @@ from sandyard.store.snapshots.format import (
     Extent,
     File,
     Manifest,
+    SnapshotCorruptError,
     SnapshotError,
     borrowable_chunks,
     explain,
@@ -54,6 +56,34 @@ def list_files(folder: Path) -> list[File]:
         except ValidationError as error:
             raise SnapshotError(f"a snapshot cannot hold {name!r}: {explain(error)}") from None
     return files
+
+
+class Sent(NamedTuple):
+    """What an upload stored, and how many bytes it sent and read to do so."""
+
+    contents: Contents
+    bytes_sent: int
+    bytes_read: int
+
+
+class UploadJob(NamedTuple):
+    """All that an upload needs, as plain data that can be given to another process."""
+
+    entry: Entry
+    base: Entry | None
+    similar: list[tuple[Contents, Entry | None]]  # as for `Upload.borrow_from`
+
+    def size(self) -> int:
+        """Return how many bytes of the snapshot differ from its base, which is the most that the upload reads."""
+        bases = {file: self.base.file(file.name) if self.base else None for file in self.entry.folder.iterdir()}
+        return sum(end - start for file, base in bases.items() for start, end in unshared(file, base))
+
+    def run(self, snapshots: Snapshots, transfers: Transfers) -> Sent:
+        upload = Upload(snapshots, self.entry, self.base)
+        for stored, local in self.similar:
+            with suppress(SnapshotCorruptError):
+                upload.borrow_from(stored, local)
+        return Sent(upload.send(transfers), upload.bytes_sent, upload.bytes_read)
 
 
 class Upload:
