@@ -25,7 +25,11 @@ _REFRESH_SECONDS = 1
 
 
 def is_running(workspace: Workspace) -> bool:
-    return workspace.state == "running" and workspace.is_live(time.time())
+    """Return whether a request may go in now.
+
+    None may during a snapshot or a fork, whose caller may already have been told that it was taken.
+    """
+    return workspace.state == "running" and not workspace.capture and workspace.is_live(time.time())
 
 
 def is_served(workspace: Workspace) -> bool:

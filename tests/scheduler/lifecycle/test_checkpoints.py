@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -10,8 +11,9 @@ from unittest import mock
 import httpx
 import pytest
 from botocore.exceptions import EndpointConnectionError
-from e2b import RateLimitException, Sandbox, SandboxException, SandboxNotFoundException
+from e2b import RateLimitException, Sandbox, SandboxException, SandboxNotFoundException, ServiceBusyException
 
+from sandyard.gateway.store_cache import is_running
 from sandyard.scheduler.cleanup.retention import GRACE_SECONDS, Retention
 from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.store.snapshots.bucket import Snapshots
@@ -91,13 +93,63 @@ def test_before_the_upload_it_resumes_in_place_and_is_lost_with_its_host(store, 
     eventually(lambda: store.workspaces.get(box.sandbox_id).end_reason == "lost")
 
 
-def test_a_snapshot_is_not_offered_before_it_is_in_s3(fleet, box, s3_outage, monkeypatch):
-    monkeypatch.setattr("sandyard.scheduler.lifecycle.deadline.WAIT_SECONDS", 3)
-    with pytest.raises(SandboxException, match=r"not in S3 yet|still taking"):
-        box.create_snapshot()
-    assert Sandbox.list_snapshots().next_items() == []
+@pytest.fixture
+def slow_capture(host, monkeypatch):
+    """Requests run out of time at once, and captures wait until the event is set."""
+    may_finish, capture = threading.Event(), host.machines.capture
+    monkeypatch.setattr("sandyard.scheduler.lifecycle.deadline.WAIT_SECONDS", 0)
+    monkeypatch.setattr(
+        host.machines, "capture", lambda *more, **options: may_finish.wait() and capture(*more, **options)
+    )
+    yield may_finish
+    may_finish.set()
+
+
+def test_a_snapshot_whose_upload_outlasts_the_call_has_its_name_and_can_be_used(store, fleet, box, s3_outage):
+    with mock.patch("sandyard.scheduler.lifecycle.deadline.WAIT_SECONDS", 1):
+        snapshot = box.create_snapshot("prepared")
+    assert [each.names for each in (snapshot, *Sandbox.list_snapshots().next_items())] == [["prepared"]] * 2
+    assert box.kill()
+    assert fleet.disk(Sandbox.create("prepared").sandbox_id).endswith(" work")
+    assert not store.checkpoints.get(snapshot.snapshot_id).is_saved
+
     s3_outage.clear()
-    eventually(lambda: Sandbox.list_snapshots().next_items())
+    saved(store, box)
+    sweep(store, later=1000)
+    assert store.checkpoints.find_snapshot("red", "prepared").is_saved
+
+
+def test_a_fork_that_outlasts_the_call_has_its_children_and_a_kill_waits_for_it(store, fleet, box, slow_capture):
+    forks = box.fork(count=2)
+    with pytest.raises(ServiceBusyException, match="still being saved"):
+        box.kill(retries=0)
+    assert [store.workspaces.get(each.sandbox_id).state for each in forks] == ["starting"] * 2
+    assert not is_running(store.workspaces.get(box.sandbox_id)), "the gateway would let a later write into the forks"
+
+    slow_capture.set()
+    with mock.patch("sandyard.scheduler.lifecycle.deadline.WAIT_SECONDS", 50):
+        assert box.kill()
+    assert all(fleet.disk(each.sandbox_id).endswith(" work") for each in forks)
+
+
+def test_a_promised_snapshot_that_fails_ends_what_waits_for_it_and_is_removed(store, host, box, slow_capture):
+    host.machines.broken = {"capture": "the volume is full"}
+    box.create_snapshot("prepared")
+    waiting = Sandbox.create("prepared")
+    slow_capture.set()
+
+    assert "did not start" in eventually(lambda: store.workspaces.get(waiting.sandbox_id).end_detail)
+    assert box.get_info().metadata["sandyard.problem"] == "the volume is full"
+    sweep(store, later=1000)
+    assert store.checkpoints.find_snapshot("red", "prepared") is None
+
+
+def test_what_is_kept_is_shrunk_first_and_every_upload_is_sealed(host, box):
+    box.fork()
+    box.create_snapshot(mode="filesystem")
+    box.pause()
+    assert host.machines.shrunk == [(box.sandbox_id, False), (box.sandbox_id, True)]
+    assert len(host.machines.sealed) >= 3
 
 
 def test_a_pause_or_resume_that_fails_loses_nothing(store, fleet, host, box):

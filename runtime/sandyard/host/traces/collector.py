@@ -98,6 +98,8 @@ class TraceCollector:
 
     def begin(self, workspace: Workspace, settings: PlatformSettings) -> None:
         """Open a workspace's trace if it is not open. Quick and safe to repeat: call it whenever the record is seen."""
+        if workspace.state == "starting" and workspace.source and not workspace.generation:
+            return  # its checkpoint, and so the secrets to mask, may not exist yet
         if workspace.state not in ("paused", "ended"):
             self._begin(workspace, settings)
         elif workspace.state == "paused" and chain_name(workspace.id, workspace.generation) in self._begun:

@@ -64,8 +64,8 @@ class CheckpointHandler:
             self.driver.thaw(record.id)
             self.store.pauses.capture_failed(record, capture, describe(error))
             raise
+        self.traces.note_secrets(record, capture.id)  # first, as a fork that waits for the checkpoint may start now
         self.store.checkpoints.add(self._checkpoint_record(record, capture))
-        self.traces.note_secrets(record, capture.id)
         if later:
             self.traces.note_secrets(record, later.id)
         elif is_pause:
@@ -146,18 +146,4 @@ class CheckpointHandler:
             self.driver.capture(record.id, folder, memory=memory, resume=not is_pause, force=is_pause)
 
     def _checkpoint_record(self, record: Workspace, capture: Capture) -> Checkpoint:
-        return Checkpoint(
-            id=capture.id,
-            kind=capture.kind,
-            memory=capture.memory,
-            team=record.team or "",
-            workspace=record.id,
-            image=record.image,
-            version=record.version,
-            host=record.host,
-            fingerprint=self.driver.fingerprint,
-            cpus=record.cpus if record.is_resized else None,
-            memory_mib=record.memory_mib if record.is_resized else None,
-            created_at=time.time(),
-            env=record.env if capture.kind == "snapshot" else {},
-        )
+        return Checkpoint.of(record, capture, self.driver.fingerprint, time.time())

@@ -10,7 +10,7 @@ from sandyard.host.snapshot_cache import SnapshotCache, SnapshotMissingError
 from sandyard.host.startup.starter import WorkspaceStarter
 from sandyard.host.traces.collector import TraceCollector
 from sandyard.store.connect import STORE_ERRORS, Store
-from sandyard.store.workspaces.checkpoints import snapshot_of
+from sandyard.store.workspaces.checkpoints import is_on_its_way, snapshot_of
 from sandyard.store.workspaces.model import Workspace
 
 log = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ class StartHandler:
                 origin, memory_lost = self._start_from_checkpoint(record, record.source)
             else:
                 time.sleep(_UPLOAD_POLL_SECONDS)
-                return  # another host is uploading it: retry later, rather than block a thread meanwhile
+                return  # it is on its way: retry later, rather than block a thread meanwhile
         except STORE_ERRORS:
             raise
         except Exception as error:
@@ -92,10 +92,10 @@ class StartHandler:
         return self._cache.base_of(snapshot), record.restore_memory and not is_restored
 
     def _is_saved(self, checkpoint_id: str) -> bool:
-        """Return whether a checkpoint is in S3: False while another host is uploading it. Raises if it is gone."""
+        """Return whether a checkpoint is in S3: False while it is being taken or uploaded. Raises if it is gone."""
         checkpoint = self._store.checkpoints.get(checkpoint_id)
         owner = self._store.workspaces.get(checkpoint.workspace) if checkpoint and not checkpoint.is_saved else None
-        if owner and checkpoint_id in owner.unsaved:
+        if owner and is_on_its_way(checkpoint_id, owner):
             return False
         # Read again: it is marked saved before it leaves `unsaved`.
         if (checkpoint := self._store.checkpoints.get(checkpoint_id)) and checkpoint.is_saved:

@@ -1,4 +1,8 @@
-"""Pauses and snapshots. Each asks the workspace's host for a checkpoint, and waits until that is in S3."""
+"""Pauses and snapshots. Each asks the workspace's host for a checkpoint, and waits until that is in S3.
+
+A snapshot or a fork cannot be asked for again, so if it outlasts the request, its checkpoint is promised instead: the
+request succeeds, and whatever starts from the checkpoint waits for it.
+"""
 
 import time
 
@@ -9,7 +13,7 @@ from sandyard.scheduler.placement.admission import Admission
 from sandyard.scheduler.placement.host_index import HostIndex
 from sandyard.scheduler.placement.resume import resume
 from sandyard.store.connect import Store
-from sandyard.store.workspaces.checkpoints import Checkpoint
+from sandyard.store.workspaces.checkpoints import Checkpoint, is_on_its_way
 from sandyard.store.workspaces.model import Capture, Workspace
 from sandyard.store.workspaces.notices import describe_rollback
 
@@ -36,22 +40,34 @@ def pause(store: Store, workspace_id: str, team: str, *, memory: bool) -> None:
 
 
 def take_snapshot(store: Store, workspace_id: str, team: str, name: str | None, *, memory: bool) -> Checkpoint:
-    """Snapshot a running workspace, and return the snapshot once it is in S3."""
+    """Snapshot a running workspace, and return the snapshot once it is in S3 or has been promised."""
     deadline, capture = Deadline(), Capture(kind="snapshot", memory=memory)
-    take_checkpoint(store, workspace_id, team, capture, deadline)
-    while (saved := store.checkpoints.find_snapshot(team, capture.id)) is None:
-        deadline.sleep_or_raise(
-            504, f"snapshot {capture.id} is not in S3 yet; once it is, list_snapshots shows it, unnamed"
-        )
-    if name:  # only now, so that the name never points at a snapshot that may yet be lost
-        store.checkpoints.give_name(saved, name)
-    return saved.model_copy(update={"name": name})
+    asked, _ = take_checkpoint(store, workspace_id, team, capture, deadline, may_promise=True)
+    while (snapshot := store.checkpoints.find_snapshot(team, capture.id)) is None and not deadline.is_over:
+        deadline.sleep("the upload")
+    snapshot = snapshot or _promise(store, asked, capture)
+    if name:  # no sooner, so that a snapshot that fails takes no name from another
+        store.checkpoints.give_name(snapshot, name)
+    return snapshot.model_copy(update={"name": name})
+
+
+def wait_for_promised(store: Store, workspace_id: str, team: str) -> None:
+    """Wait until the workspace's host has taken any checkpoint that was promised. Ending it sooner would lose that."""
+    deadline = Deadline()
+    while (workspace := store.workspaces.get(workspace_id)) and workspace.team == team and workspace.capture:
+        checkpoint = store.checkpoints.get(workspace.capture.id)
+        if not (checkpoint and checkpoint.is_promised and checkpoint.is_usable):
+            return
+        deadline.sleep_or_raise(503, "the sandbox is still being saved for a snapshot or a fork; ask again", 1)
 
 
 def take_checkpoint(
-    store: Store, workspace_id: str, team: str, capture: Capture, deadline: Deadline
+    store: Store, workspace_id: str, team: str, capture: Capture, deadline: Deadline, *, may_promise: bool = False
 ) -> tuple[Workspace, Checkpoint]:
-    """Have the host take a checkpoint, and return the workspace and the checkpoint. It may not be in S3 yet."""
+    """Have the host take a checkpoint, and return the workspace and the checkpoint. It may not be in S3 yet.
+
+    With `may_promise`, running out of time is no error, and the checkpoint may not even be on its host yet.
+    """
     asked = _request_capture(store, workspace_id, team, capture, deadline)
     checkpoint_id = capture.id
     if asked.last_capture != capture.id:  # it joins a pause that was asked for earlier
@@ -60,6 +76,8 @@ def take_checkpoint(
 
     retry_after = 1 if capture.kind == "pause" else None  # repeating any other request would take a second checkpoint
     while (latest := find_workspace(store, workspace_id, team)).capture and latest.capture.id == checkpoint_id:
+        if may_promise and deadline.is_over:
+            return asked, _promise(store, asked, capture)
         deadline.sleep_or_raise(504, "its host is still taking the checkpoint", retry_after)
 
     if checkpoint := store.checkpoints.get(checkpoint_id):
@@ -69,6 +87,23 @@ def take_checkpoint(
     if any(host.is_evacuating(time.time()) for host in store.hosts.get_many([asked.host])):
         raise ApiError(503, "the sandbox is about to move to another host, and no checkpoint was taken", retry_after=1)
     raise ApiError(500, f"its host could not take the checkpoint, and it runs on: {latest.problem}")
+
+
+def _promise(store: Store, asked: Workspace, capture: Capture) -> Checkpoint:
+    """Promise a checkpoint that a host is taking or uploading. Raise if it is not on its way.
+
+    The gateway keeps requests waiting until it is taken, so it has nothing that the caller does afterwards.
+    """
+    now, latest, hosts = time.time(), store.workspaces.get(asked.id), store.hosts.get_many([asked.host])
+    if (saved := store.checkpoints.get(capture.id)) and saved.is_saved:
+        return saved
+    if not (latest and is_on_its_way(capture.id, latest)):
+        raise ApiError(500, f"checkpoint {capture.id} was lost before it reached S3")
+    if not hosts or hosts[0].state(now) in ("silent", "lost"):
+        raise ApiError(504, f"checkpoint {capture.id} is not in S3 yet, and its host has stopped answering")
+    checkpoint = Checkpoint.of(asked, capture, hosts[0].fingerprint, now)
+    store.checkpoints.promise(checkpoint)
+    return checkpoint
 
 
 def _end_sleep(store: Store, asleep: Workspace, capture: Capture, now: float) -> Workspace | None:

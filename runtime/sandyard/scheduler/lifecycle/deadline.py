@@ -17,10 +17,18 @@ class Deadline:
         self._waiting_for = ""
         self._delay = _FIRST_DELAY_SECONDS
 
+    @property
+    def is_over(self) -> bool:
+        return time.monotonic() > self._ends_at
+
     def sleep_or_raise(self, status: int, message: str, retry_after: int | None = None) -> None:
-        """Sleep until the next poll, or raise this `ApiError` if time is up. The delay grows while one step lasts."""
-        if time.monotonic() > self._ends_at:
+        """Sleep until the next poll, or raise this `ApiError` if time is up."""
+        if self.is_over:
             raise ApiError(status, message, retry_after)
+        self.sleep(message)
+
+    def sleep(self, message: str) -> None:
+        """Sleep until the next poll of the step that `message` names. The delay grows while one step lasts."""
         if message != self._waiting_for:
             self._waiting_for, self._delay = message, _FIRST_DELAY_SECONDS
         time.sleep(self._delay)

@@ -32,7 +32,8 @@ def fork(
     # Refuse a timeout that is too long before the checkpoint is taken.
     deadline_for(store.settings.current().teams[caller.team], now, now, timeout, is_exact=True)
 
-    parent, checkpoint = take_checkpoint(store, workspace_id, caller.team, Capture(kind="fork"), Deadline())
+    capture = Capture(kind="fork")
+    parent, checkpoint = take_checkpoint(store, workspace_id, caller.team, capture, Deadline(), may_promise=True)
     source = source_of_checkpoint(store, checkpoint)
     inherited = {name: getattr(parent, name) for name in _INHERITED}
 

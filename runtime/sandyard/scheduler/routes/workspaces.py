@@ -9,6 +9,7 @@ from aws_lambda_powertools.event_handler import ALBResolver
 from pydantic import RootModel
 
 from sandyard.scheduler.errors import ApiError
+from sandyard.scheduler.lifecycle.checkpoints import wait_for_promised
 from sandyard.scheduler.lifecycle.connect import connect
 from sandyard.scheduler.lifecycle.timeouts import refresh_timeout, set_timeout
 from sandyard.scheduler.monitoring import emit
@@ -154,6 +155,7 @@ class WorkspaceRoutes(Routes):
 
     def _kill(self, workspace_id: str) -> Reply:
         team = self.caller().team
+        wait_for_promised(self.store, workspace_id, team)
         killed = self.store.workspaces.kill(workspace_id, team, time.time())
         for quota in quotas_of(self.store.settings.current(), team, "running"):
             if killed and quota.limit:

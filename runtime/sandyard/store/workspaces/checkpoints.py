@@ -10,7 +10,7 @@ from pydantic import Field
 from sandyard.spec.base import StoredRecord
 from sandyard.spec.runtime.table import PARTITION_KEY
 from sandyard.store.dynamo.table import Item, Table, key, listed_in, to_item, to_record
-from sandyard.store.workspaces.model import CheckpointKind, position_of
+from sandyard.store.workspaces.model import Capture, CheckpointKind, Workspace, position_of
 
 _ID_PATTERN = re.compile(r"snap-[a-z0-9]{20}")
 
@@ -35,11 +35,31 @@ class Checkpoint(StoredRecord):
     env: dict[str, str] = Field(default={}, repr=False)
     name: str | None = None
     is_saved: bool = False
+    is_promised: bool = False  # the API has answered with it, although it was not yet saved and perhaps not yet taken
     deleted_at: float | None = None  # hidden from then on, and removed once nothing can be starting from it
+
+    @classmethod
+    def of(cls, record: Workspace, capture: Capture, fingerprint: str | None, now: float) -> "Checkpoint":
+        """Return the record for a workspace's capture, on a host with this fingerprint."""
+        return cls(
+            id=capture.id,
+            kind=capture.kind,
+            memory=capture.memory,
+            team=record.team or "",
+            workspace=record.id,
+            image=record.image,
+            version=record.version,
+            host=record.host,
+            fingerprint=fingerprint,
+            cpus=record.cpus if record.is_resized else None,
+            memory_mib=record.memory_mib if record.is_resized else None,
+            created_at=now,
+            env=record.env if capture.kind == "snapshot" else {},
+        )
 
     @property
     def is_usable(self) -> bool:
-        return self.is_saved and self.deleted_at is None
+        return (self.is_saved or self.is_promised) and self.deleted_at is None
 
     @property
     def position(self) -> str:
@@ -48,6 +68,11 @@ class Checkpoint(StoredRecord):
 
 def is_checkpoint_id(text: str) -> bool:
     return _ID_PATTERN.fullmatch(text) is not None
+
+
+def is_on_its_way(checkpoint_id: str, owner: Workspace) -> bool:
+    """Return whether the workspace's host is still taking or uploading this checkpoint."""
+    return checkpoint_id in owner.unsaved or (owner.capture is not None and owner.capture.id == checkpoint_id)
 
 
 def snapshot_of(checkpoint_id: str) -> str:
@@ -81,7 +106,7 @@ class Checkpoints:
         return to_record(Checkpoint, self._table.get(_key(checkpoint_id)))
 
     def find_snapshot(self, team: str, id_or_name: str) -> Checkpoint | None:
-        """Return one of the team's own snapshots by id or name, if it is in S3 and not deleted."""
+        """Return one of the team's own snapshots by id or name, if it is saved or promised, and not deleted."""
         checkpoint_id = id_or_name if is_checkpoint_id(id_or_name) else self._id_named(team, id_or_name)
         found = self.get(checkpoint_id) if checkpoint_id else None
         return found if found and found.team == team and found.kind == "snapshot" and found.is_usable else None
@@ -94,6 +119,11 @@ class Checkpoints:
 
     def mark_saved(self, checkpoint_id: str) -> None:
         self._change(checkpoint_id, {"is_saved": True})
+
+    def promise(self, checkpoint: Checkpoint) -> None:
+        """Make a checkpoint usable before it is in S3, writing its record if its host has not done so yet."""
+        self.add(checkpoint)
+        self._change(checkpoint.id, {"is_promised": True})
 
     def give_name(self, checkpoint: Checkpoint, name: str) -> None:
         """Name a snapshot, taking the name from any other that had it."""
