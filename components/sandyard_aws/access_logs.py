@@ -7,6 +7,7 @@ import pulumi
 import pulumi_aws as aws
 
 from sandyard_aws.resources import iam
+from sandyard_aws.resources.buckets import block_public_access, require_tls
 from sandyard_aws.resources.compliance.cloudfront_logs import CLOUDFRONT_REGION
 from sandyard_aws.resources.component import Component, ComponentArgs
 
@@ -47,15 +48,7 @@ class AccessLogs(Component):
         name, kept = f"{name}-logs", self.child(retain_on_delete=args.retain)
         self.bucket = aws.s3.Bucket(name, force_destroy=not args.retain, tags=self.stack_tag(), opts=kept)
         # Each setting waits for the one before it, because S3 refuses calls that overlap.
-        self.public_access_block = aws.s3.BucketPublicAccessBlock(
-            name,
-            bucket=self.bucket.id,
-            block_public_acls=True,
-            block_public_policy=True,
-            ignore_public_acls=True,
-            restrict_public_buckets=True,
-            opts=kept,
-        )
+        self.public_access_block = block_public_access(name, self.bucket, kept)
         self.encryption = aws.s3.BucketServerSideEncryptionConfiguration(
             name,
             bucket=self.public_access_block.bucket,
@@ -100,7 +93,7 @@ class AccessLogs(Component):
         }
         cloudfront = _may_write("delivery.logs", our_folder, our_delivery) | {"Sid": "AWSLogDeliveryWrite"}
         return [
-            iam.deny_everyone(["s3:*"], [self.bucket.arn, everything], {"Bool": {"aws:SecureTransport": "false"}}),
+            require_tls(self.bucket),
             _may_write("logdelivery.elasticloadbalancing", our_folder),
             _may_write("logging.s3", everything, {"StringEquals": {"aws:SourceAccount": account}}),
             *([cloudfront] if for_cloudfront else []),

@@ -20,6 +20,7 @@ from sandyard.spec.runtime.trace import ARCHIVE_PREFIX, INCOMING_PREFIX, TRACES_
 from sandyard.spec.runtime.version_manifest import manifest_key
 from sandyard.spec.stack.sections.data import DataConfig
 from sandyard_aws.resources.adoption import mark_as_adopted
+from sandyard_aws.resources.buckets import block_public_access, require_tls
 from sandyard_aws.resources.compliance.kms import grant_key, key_grants
 from sandyard_aws.resources.component import Component, ComponentArgs
 from sandyard_aws.resources.iam import HOST_TAG_KEY, HOST_TAG_VALUE, Statement, allow, deny_everyone, document, grant
@@ -130,15 +131,7 @@ class Storage(Component):
             tags=self.stack_tag(),
             opts=self.protected_child(retain_on_delete=args.retain, import_=args.adopt),
         )
-        self.public_access_block = aws.s3.BucketPublicAccessBlock(
-            name,
-            bucket=self.bucket.id,
-            block_public_acls=True,
-            block_public_policy=True,
-            ignore_public_acls=True,
-            restrict_public_buckets=True,
-            opts=kept,
-        )
+        self.public_access_block = block_public_access(name, self.bucket, kept)
         self.policy = aws.s3.BucketPolicy(
             name,
             bucket=self.public_access_block.bucket,  # S3 refuses the two calls when they overlap
@@ -251,7 +244,7 @@ class Storage(Component):
         everything = self._objects("*")
         is_host = {"StringEquals": {f"aws:PrincipalTag/{HOST_TAG_KEY}": HOST_TAG_VALUE}}
         return [
-            deny_everyone(["s3:*"], [self.bucket.arn, everything], {"Bool": {"aws:SecureTransport": "false"}}),
+            require_tls(self.bucket),
             deny_everyone(["s3:DeleteObject", "s3:DeleteObjectVersion"], [everything], is_host),
             deny_everyone(["s3:Put*", "s3:Delete*"], [self.bucket.arn], is_host),  # an expiry rule would erase too
             deny_everyone(["s3:PutObject"], [everything], is_host | {"Null": {"s3:if-none-match": "true"}}),
