@@ -20,10 +20,12 @@ from benchmarks.support.processes import memory_mib, status_mib
 from benchmarks.support.stack import deployed_stack, root_filesystem
 from benchmarks.support.timing import interleaved_medians, seconds_for
 from sandyard.spec.units import GIB, MIB
+from tests.support.stack.local_host import workers_of
 
 COMMAND_ROUNDS = 40
 TRANSFER_ROUNDS = 3
 SIZE = GIB
+TARGETS = {"upload": 0.5, "download": 0.6}
 _PEAK = "VmHWM"
 _BLOCK = random.Random(0).randbytes(CHUNK)
 
@@ -48,7 +50,8 @@ def time_commands(box: Sandbox) -> dict[str, float]:
 
 def time_transfers(box: Sandbox, gateway_pid: int) -> dict[str, float]:
     figures = {}
-    processes = {"client": os.getpid(), "gateway": gateway_pid}
+    workers = {f"gateway worker {number}": pid for number, pid in enumerate(workers_of(gateway_pid), 1)}
+    processes = {"client": os.getpid(), **workers}
     before = {name: _reset_peak_memory(pid) for name, pid in processes.items()}
     agent_before = _agent_peak_memory(box)
     with (
@@ -59,7 +62,7 @@ def time_transfers(box: Sandbox, gateway_pid: int) -> dict[str, float]:
         for direction, plain, through_sdk in (("upload", _plain_put, _upload), ("download", _plain_get, _download)):
             rivals = {"plain HTTP": partial(plain, http, url), "sandyard": partial(through_sdk, box)}
             seconds = _medians(rivals, TRANSFER_ROUNDS)
-            print(f"The {direction} of {SIZE // MIB} MiB (target: at least 0.5 of plain HTTP)")
+            print(f"The {direction} of {SIZE // MIB} MiB (target: at least {TARGETS[direction]} of plain HTTP)")
             for name, taken in seconds.items():
                 figures[f"{direction} MiB/s, {name}"] = speed = SIZE / MIB / taken
                 print(f"  {name:<14}{speed:8.0f} MiB/s  {seconds['plain HTTP'] / taken:.2f}")

@@ -1,8 +1,9 @@
+import multiprocessing
 import time
 from types import SimpleNamespace
 
 from sandyard.gateway import relay_tracker
-from sandyard.gateway.relay_tracker import LONGEST_WAIT_SECONDS, RelayTracker
+from sandyard.gateway.relay_tracker import LONGEST_WAIT_SECONDS, RelayTracker, shared_time
 from sandyard.spec.runtime.host import GATEWAY_HEALTH_PATH
 from sandyard.store.hosts.model import Host
 from tests.support.control_plane.platform import make_settings
@@ -22,6 +23,22 @@ def test_only_open_relays_are_reported_and_a_drained_host_waits_for_them_an_hour
         for now in (10, 10 + LONGEST_WAIT_SECONDS, 11 + LONGEST_WAIT_SECONDS):
             open_relays.report(now)
     assert reports == [10, 10 + LONGEST_WAIT_SECONDS]
+
+
+def test_a_worker_with_no_relay_of_its_own_leaves_the_load_balancer_with_the_others():
+    store, drained_at = SimpleNamespace(hosts=SimpleNamespace(note_relaying=lambda *_: DRAINED)), shared_time()
+
+    def relay():
+        busy = RelayTracker(store, "i-2", drained_at)
+        with busy.counting():
+            busy.report(5)
+
+    idle = RelayTracker(store, "i-2", drained_at)
+    assert not idle.is_leaving
+    worker = multiprocessing.get_context("fork").Process(target=relay)
+    worker.start()
+    worker.join()
+    assert idle.is_leaving
 
 
 def test_a_drained_host_leaves_the_load_balancer_and_finishes_what_it_relays(tmp_path, monkeypatch):

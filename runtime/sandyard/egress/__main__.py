@@ -8,9 +8,13 @@ import uvloop
 
 from sandyard.egress.limits import Limits
 from sandyard.egress.service import run
+from sandyard.egress.tls.authority import Authority
+from sandyard.egress.tls.stack_root import stack_root
+from sandyard.egress.worker_sockets import bind_workers
 from sandyard.spec.runtime.host import load_host
 from sandyard.store.connect import Store, session_with_credentials
 from sandyard.store.secrets import Secrets
+from sandyard.workers import fork_workers, worker_count
 
 
 def main(limits: Limits) -> None:
@@ -23,8 +27,16 @@ def main(limits: Limits) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core dump would hold keys
 
     config, machine = load_host()
+    # Bind before writing the CA certificate: workspaces start once that exists, and their packets then queue.
+    sockets = bind_workers(worker_count())
+    authority = Authority(
+        machine.proxy_ca_file, lambda: stack_root(Store.connect(config.table, config.bucket, config.region))
+    )
+    # Each worker keeps the others' sockets open too. Closing one would change which worker gets an address.
+    worker = fork_workers(len(sockets))
     session = session_with_credentials(config.region)
-    uvloop.run(run(machine, Store(session, config.table, config.bucket), Secrets(session), limits))
+    store = Store(session, config.table, config.bucket)
+    uvloop.run(run(machine, store, Secrets(session), limits, sockets[worker], authority))
 
 
 if __name__ == "__main__":

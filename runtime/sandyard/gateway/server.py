@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
+from ctypes import c_double
 
 from aiohttp import web
 
@@ -25,7 +26,7 @@ from sandyard.spec.runtime.host import GATEWAY, GATEWAY_HEALTH_PATH, GATEWAY_POR
 from sandyard.store.connect import Store
 from sandyard.store.traces.feed import TraceFeed
 
-MAX_REQUESTS = 256  # at once, for each workspace and service
+MAX_REQUESTS = 256  # at once, in each worker, for each workspace and service
 IDLE_SECONDS = 4100  # above an ALB's longest idle timeout: it answers 502 if its target closes a connection first
 _SHUTDOWN_SECONDS = 1
 
@@ -39,7 +40,7 @@ class Gateway:
         self._relay = relay
         self._tracker = tracker
         self._envd = EnvdService(cache, TraceFeed(machine, GATEWAY))
-        self._ports = PortService(cache)
+        self._ports = PortService(cache, machine.state_dir(GATEWAY))
         self._in_flight: Counter[tuple[str, Service]] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -107,13 +108,16 @@ async def _serve(
 
 
 @asynccontextmanager
-async def serving(machine: Machine, store: Store, port: int = GATEWAY_PORT) -> AsyncIterator[None]:
-    """Run the gateway for the length of the block.
+async def serving(
+    machine: Machine, store: Store, port: int = GATEWAY_PORT, drained_at: c_double | None = None
+) -> AsyncIterator[None]:
+    """Run one of the gateway's workers for the length of the block. `drained_at` is for its `RelayTracker`.
 
-    It listens only on the host's own address, and expects every other host's gateway on the same port.
+    It listens only on the host's own address, and expects every other host's gateway on the same port. The kernel
+    shares connections out among the workers, so any of them may get a workspace's next request.
     """
     cache = StoreCache(store)
-    tracker = RelayTracker(store, machine.instance_id)
+    tracker = RelayTracker(store, machine.instance_id, drained_at)
     async with forwarding.transparent_session(forwarding.peer_connector()) as peers:
         gateway = Gateway(machine, cache, Relay(peers, port, tracker), tracker)
         app = web.Application()
@@ -134,7 +138,7 @@ async def serving(machine: Machine, store: Store, port: int = GATEWAY_PORT) -> A
         refresher = asyncio.create_task(cache.refresh_settings_forever())
         reporter = asyncio.create_task(tracker.report_forever())
         try:
-            await web.TCPSite(runner, machine.address, port, backlog=1024).start()
+            await web.TCPSite(runner, machine.address, port, backlog=1024, reuse_port=True).start()
             yield
         finally:
             refresher.cancel()

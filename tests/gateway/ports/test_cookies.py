@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 from aiohttp import web
 
+from sandyard.gateway.ports import sent_cookies
 from tests.support.host.gateways import DOMAIN, free_port, in_background
 
 TOKEN = "e2b-traffic-access-token"
@@ -99,6 +100,16 @@ def test_a_page_load_is_redirected_once_even_if_the_client_keeps_its_cookies(get
         expected = {f"a=x; Domain={DOMAIN}; Path={path}; Max-Age=0" for path in ("/", "//", "//x")}
         assert expected <= set(reply.headers.get_list("Set-Cookie"))
         assert get("//x?y", "a=1").json()["cookies"] == "a=1"
+
+
+def test_workers_share_what_was_sent_and_forget_the_old_and_the_excess(tmp_path, monkeypatch):
+    one, other = (sent_cookies.SentCookies(tmp_path / "sent") for _ in range(2))
+    monkeypatch.setattr(sent_cookies, "MAX_REMEMBERED", 3)
+    for request, headers in enumerate([{1}, {2, -(2**63)}, {4}]):
+        one.put(request, headers)
+    assert [other.take(0), other.take(1), one.take(1)] == [set(), {2, -(2**63)}, set()]
+    monkeypatch.setattr(sent_cookies, "FOLLOW_SECONDS", 0)
+    assert other.take(2) == set()
 
 
 def test_programs_and_a_pages_calls_to_its_own_origin_are_not_redirected(get):

@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection
+from ipaddress import IPv4Address
 from itertools import count
 
 import boto3
@@ -24,6 +25,7 @@ from sandyard.local.linux import in_network
 from sandyard.spec.runtime.host import CONFIG_DIR_VARIABLE, EGRESS, EGRESS_ADDRESS, HOST_FILE, MACHINE_FILE, HostConfig
 from sandyard.store.secrets import Secrets
 from sandyard.store.traces.feed import feed_directory
+from sandyard.workers import worker_count
 from tests.support.control_plane.platform import BUCKET, TABLE, create_store, make_settings, publish
 from tests.support.control_plane.records import add_workspace, claim_for, ready_host
 from tests.support.host.machine import isolated_host
@@ -98,8 +100,10 @@ class Lab:
         """Add a workspace's record to the store. With no team, the workspace is a warm one."""
         return add_workspace(self.store, self._record, team and claim_for(team, lasts=3600, **fields))
 
-    def guest(self, team="red", **fields):
-        slot = NetworkSlot(next(self._slots))
+    def guest(self, team="red", worker=0, **fields):
+        """Add a workspace. Unless told otherwise all share the first worker, where they compete with each other."""
+        slots = map(NetworkSlot, self._slots)
+        slot = next(slot for slot in slots if int(IPv4Address(slot.address)) % worker_count() == worker)
         with self.host.network():
             slot.create()
         self._stack.callback(slot.close_namespaces)

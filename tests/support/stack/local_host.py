@@ -16,6 +16,11 @@ from tests.support.waiting import eventually
 PROCESSES = tuple(process.name for process in HOST_PROCESSES)
 
 
+def workers_of(pid):
+    """Return the ids of a gateway's or egress process's workers, given the first one's."""
+    return [pid, *map(int, Path(f"/proc/{pid}/task/{pid}/children").read_text().split())]
+
+
 class LocalHost:
     """One host of a local stack, which must be ready."""
 
@@ -39,8 +44,9 @@ class LocalHost:
         return eventually(lambda: self._stack.host_process(self.id, name))
 
     def memory(self, name):
-        """Return a process's memory in bytes, without the files that it maps."""
-        return int(_status(self.pid(name), "RssAnon")) * 1024
+        """Return a process's memory in bytes, with its other workers' but without the files that they map."""
+        pid = self.pid(name)
+        return sum(int(_status(each, "RssAnon")) for each in ([pid] if name == "host" else workers_of(pid))) * 1024
 
     def workspaces(self):
         return _names(self.run_dir / "agents")

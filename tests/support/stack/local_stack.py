@@ -145,12 +145,12 @@ class LocalStack:
 
 
 def host_process(cloud: LocalCloud, instance_id: str, name: str) -> int | None:
-    """Return the id on this machine of a host's `host`, `gateway` or `egress` process."""
+    """Return the id on this machine of a host's `host`, `gateway` or `egress` process: its first worker."""
     log = cloud.state.logs / f"{instance_id}-{name}.log"
     for process in Path("/proc").glob("[0-9]*"):
         try:
             runs_module = (process / "cmdline").read_bytes().endswith(f"\0sandyard.{name}\0".encode())
-            if runs_module and (process / "fd/1").samefile(log):
+            if runs_module and (process / "fd/1").samefile(log) and os.getsid(int(process.name)) == int(process.name):
                 return int(process.name)
         except OSError:
             continue

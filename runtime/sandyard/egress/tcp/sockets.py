@@ -5,21 +5,8 @@ import socket
 import struct
 from contextlib import suppress
 
-_IP_FREEBIND = 15
 _SO_ORIGINAL_DST = 80
 TCP_KEEPALIVE_SECONDS = 60  # NAT gateways and Network Firewall forget a flow after 350
-
-
-def bind(kind: socket.SocketKind, address: str, port: int) -> socket.socket:
-    """Return a listening socket. The address need not exist yet, since the host agent may add it later."""
-    bound = socket.socket(socket.AF_INET, kind | socket.SOCK_NONBLOCK)
-    bound.setsockopt(socket.IPPROTO_IP, _IP_FREEBIND, 1)
-    if kind == socket.SOCK_STREAM:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    bound.bind((address, port))
-    if kind == socket.SOCK_STREAM:
-        bound.listen(4096)
-    return bound
 
 
 def tune(stream: socket.socket) -> socket.socket:

@@ -9,17 +9,15 @@ import re
 from collections.abc import Iterator
 
 from aiohttp import hdrs, web
-from cachetools import TTLCache
 from multidict import CIMultiDict
 
 from sandyard.gateway.errors import RefusalError
+from sandyard.gateway.ports.sent_cookies import SentCookies
 from sandyard.spec.units import KIB
 
 # One redirect stays within the header limits of aiohttp, an ALB and CloudFront. A browser follows 20 in a row.
 _HEADERS_PER_REDIRECT, _BYTES_PER_REDIRECT = 100, 16 * KIB
 MAX_REDIRECTS = 12
-_FOLLOW_SECONDS = 10  # how long a browser may take to follow a redirect
-_MAX_REMEMBERED = 200_000  # Set-Cookie headers, of all the redirects that are yet to be followed
 _MAX_COOKIE_PATH = 1024  # browsers ignore a longer one
 _WORKSPACE_HOST = re.compile(r"[0-9]+-[a-z0-9]+\.([a-z0-9.-]+)(:[0-9]+)?")
 _UNSENDABLE = re.compile(r"[\x00-\x08\x0a-\x1f\x7f\ud800-\udfff]")
@@ -52,8 +50,8 @@ class ParentCookieRemover:
     a client that ignores Set-Cookie does not loop. Only the workspace's own host sees every request, so use it there.
     """
 
-    def __init__(self) -> None:
-        self._sent: TTLCache[int, set[int]] = TTLCache(_MAX_REMEMBERED, _FOLLOW_SECONDS, getsizeof=len)
+    def __init__(self, sent: SentCookies) -> None:
+        self._sent = sent
 
     def redirect(self, request: web.Request, path: str, cookies: list[str]) -> web.Response | None:
         """Return the redirect, or None if the request may go on to the guest with these cookies."""
@@ -62,12 +60,12 @@ class ParentCookieRemover:
             return None
         browser = [request.headers.get(name) for name in (hdrs.USER_AGENT, "Sec-Fetch-Mode", "Sec-Fetch-Dest")]
         key = hash((request.host, request.method, path, *browser))
-        sent = self._sent.pop(key, set())
+        sent = self._sent.take(key)
         is_https = request.headers.get(hdrs.X_FORWARDED_PROTO) == "https"
         batch = _next_batch(_expiries(cookies, host[1], path, is_https), sent)
         if not batch:
             return None
-        self._sent[key] = sent | set(map(hash, batch))
+        self._sent.put(key, sent | set(map(hash, batch)))
         # "/." keeps a path that starts with two slashes from naming another site.
         headers = CIMultiDict({"Location": "/." + path, "Cache-Control": "no-store"})
         # A script may follow the redirect from any origin. The app's own answer decides what it can read.

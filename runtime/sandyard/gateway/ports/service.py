@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -15,6 +16,7 @@ from sandyard.gateway.forwarding import forward, transparent_session
 from sandyard.gateway.ports import access, code_interpreter
 from sandyard.gateway.ports.cookies import ParentCookieRemover, restrict_to_host
 from sandyard.gateway.ports.preflight import answer_preflight
+from sandyard.gateway.ports.sent_cookies import SentCookies
 from sandyard.gateway.routing import RELAY_VERSION, RELAYED_HEADER, Target, origin_form
 from sandyard.gateway.service import Authorization
 from sandyard.gateway.store_cache import StoreCache
@@ -25,9 +27,9 @@ from sandyard.guest.protocol import AgentError, Dial
 class PortService:
     """The `Service` for every port but envd's. It passes requests on to the server that listens there."""
 
-    def __init__(self, cache: StoreCache) -> None:
+    def __init__(self, cache: StoreCache, state_dir: Path) -> None:
         self._cache = cache
-        self._parent_cookies = ParentCookieRemover()
+        self._parent_cookies = ParentCookieRemover(SentCookies(state_dir / "sent-cookies.sqlite"))
 
     async def authorize(self, request: web.Request, target: Target) -> Authorization | web.Response:
         if (preflight := answer_preflight(request, target)) is not None:

@@ -17,10 +17,11 @@ from pathlib import Path
 from sandyard.spec.runtime.host import HostProcess, Machine
 from sandyard.spec.units import MIB
 from sandyard.store.traces.events import DROPPED
+from sandyard.workers import worker_count
 
 FILE_BYTES = MIB
-BACKLOG_BYTES = 128 * MIB
-# One workspace's share, so that it cannot crowd out its neighbours.
+BACKLOG_BYTES = 64 * MIB * worker_count()
+# One workspace's share in each worker, so that it cannot crowd out its neighbours.
 SHARE_BYTES = 16 * MIB
 SHARE_SECONDS = 5
 
