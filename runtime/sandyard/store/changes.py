@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from types_boto3_lambda import LambdaClient
 
 MAX_PAGE_ENTRIES = 1000
-MAX_AT_ONCE = 32  # comparisons for one team, so that none can use up the account's Lambda concurrency
+MAX_AT_ONCE = 16  # comparisons for one team, so that none can use up the account's Lambda concurrency
 
 FileType = Literal["file", "directory", "symlink", "fifo", "socket", "device"]
 Omission = Literal["binary", "too_large", "total_size", "secret", "git", "not_requested"]

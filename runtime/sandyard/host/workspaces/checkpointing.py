@@ -10,7 +10,7 @@ from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.traces.collector import TraceCollector
 from sandyard.host.workspaces.checkpoint_space import CheckpointSpace
 from sandyard.spec.units import MIB
-from sandyard.store.connect import Store
+from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.snapshots.bucket import Snapshots
 from sandyard.store.workspaces.checkpoints import Checkpoint, snapshot_of
 from sandyard.store.workspaces.model import Capture, Workspace
@@ -71,12 +71,31 @@ class CheckpointHandler:
         elif is_pause:
             self.driver.stop(record.id)  # first, because a resume may follow the next write at once
         latest = self.store.pauses.captured(record, capture, time.time(), later) or self.store.workspaces.get(record.id)
-        if latest is None or capture.id not in latest.unsaved:  # it was killed meanwhile
+        if is_pause and latest and latest.state == "ended" and latest.keep_disk and not latest.disk_checkpoint:
+            self.store.workspaces.note_final_disk(record.id, capture.id)  # it was killed meanwhile, with this disk
+        elif latest is None or capture.id not in latest.unsaved:  # it was killed meanwhile
             self.cache.discard(snapshot)
             self.traces.discard_secrets(capture.id)
         elif latest.state == "paused":
             self.traces.end(latest)
             self.store.usage.note(latest)
+
+    def keep_final_disk(self, record: Workspace) -> None:
+        """Write the disk of a workspace that has ended as a checkpoint, which `save` uploads. Safe to repeat."""
+        capture = Capture(id=f"snap-{record.id}", kind="pause", memory=False)
+        try:
+            if not self.cache.has(snapshot_of(capture.id)):
+                self._draft(record, capture, memory=False)
+        except STORE_ERRORS:
+            raise
+        except Exception as error:
+            self.store.workspaces.stop_keeping_disk(record.id, describe(error)[-2000:])
+            raise
+        self.store.checkpoints.add(self._checkpoint_record(record, capture))
+        # If it ended before its claim was seen, the trace has yet to learn its secrets.
+        self.traces.begin(record.model_copy(update={"state": "starting"}), self.store.settings.current())
+        self.traces.note_secrets(record, capture.id)
+        self.store.workspaces.note_final_disk(record.id, capture.id)
 
     def add_memory(self, record: Workspace, until: float) -> None:
         """Save a frozen workspace's memory too, after `capture` saved only its disk because EC2 is stopping the host.

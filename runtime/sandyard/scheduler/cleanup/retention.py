@@ -111,7 +111,7 @@ class Retention:
                 self._expire(workspace.id)
             elif team not in self._settings.teams:
                 removed_teams.pause_and_keep(self._store, workspace, self._now)
-            self._pass.checkpoints_in_use.update(_checkpoints_needed_by(workspace))
+            self._pass.checkpoints_in_use.update(_checkpoints_needed_by(workspace, self._now))
             self._pass.versions_in_use.add(workspace.version_name)
             self._pass.position = workspace.position
             yield
@@ -129,6 +129,9 @@ class Retention:
     def _sweep_checkpoints(self, team: str, snapshots: bool) -> Iterator[None]:
         for checkpoint in self._store.checkpoints.of_team(team, snapshots=snapshots, beyond=self._pass.position):
             self._pass.versions_in_use.add(version_name(checkpoint.image, checkpoint.version))
+            if checkpoint.kind == "pause" and checkpoint.started_from and checkpoint.deleted_at is None:
+                # It may be a final disk, whose workspace is in no list. The older checkpoint comes later in this one.
+                self._pass.checkpoints_in_use.add(checkpoint.started_from)
             if checkpoint.id not in self._pass.checkpoints_in_use and self._is_due(checkpoint):
                 self._sweep_checkpoint(checkpoint)
             self._pass.position = checkpoint.position
@@ -148,7 +151,7 @@ class Retention:
         The workspace is read first: a host marks a snapshot as saved before the workspace stops referring to it.
         """
         workspace = self._store.workspaces.get(listed.workspace)
-        if workspace and listed.id in _checkpoints_needed_by(workspace):
+        if workspace and listed.id in _checkpoints_needed_by(workspace, self._now):
             return
         checkpoint = self._store.checkpoints.get(listed.id)
         if checkpoint is None or not self._is_due(checkpoint):
@@ -248,9 +251,14 @@ def _good_to_keep(builds: list[Build], keep: int, now: float) -> list[str]:
     return [build.name for build in (*built[:keep], *released[:keep], *recent)]
 
 
-def _checkpoints_needed_by(workspace: Workspace) -> set[str]:
-    """Return the ids of the checkpoints that a workspace is taking or uploading, starts from, or would fall back to."""
+def _checkpoints_needed_by(workspace: Workspace, now: float) -> set[str]:
+    """Return the ids of the checkpoints that a workspace is taking or uploading, starts from, or would fall back to.
+
+    Its changes need the one that it was created from, and after its end the one with its final disk.
+    """
     needed = {*workspace.unsaved, workspace.capture.id if workspace.capture else None}
     if workspace.state != "ended":
-        needed |= {workspace.source, workspace.previous}
+        needed |= {workspace.source, workspace.previous, workspace.started_from}
+    elif workspace.keeps_disk(now):
+        needed |= {workspace.disk_checkpoint, workspace.started_from}
     return {checkpoint_id for checkpoint_id in needed if checkpoint_id}

@@ -15,6 +15,7 @@ from sandyard.store.hosts.reservations import Reservation
 from sandyard.store.images.builds import Version
 from sandyard.store.teams.api_keys import ApiKey
 from sandyard.store.teams.quotas import PermitHolder, Quota, QuotaShard
+from sandyard.store.workspaces.final_disks import seconds_to_keep
 from sandyard.store.workspaces.idempotency import Request
 from sandyard.store.workspaces.model import Capture, Claim, Workspace
 
@@ -51,6 +52,10 @@ def deadline_for(team: TeamSettings, since: float, now: float, timeout: int | No
 
 def new_claim(caller: ApiKey, settings: PlatformSettings, timeout: int | None, now: float, **options: Any) -> Claim:
     """Return a claim for the caller's team, with fresh tokens. `options` are further fields of `Claim`."""
+    try:
+        keep_disk = seconds_to_keep(options.get("metadata", {}))
+    except ValueError as error:
+        raise ApiError(400, f"metadata: {error}") from None
     return Claim(
         claim_id=secrets.token_hex(8),
         team=caller.team,
@@ -61,6 +66,7 @@ def new_claim(caller: ApiKey, settings: PlatformSettings, timeout: int | None, n
         running_since=now,
         ends_at=deadline_for(settings.teams[caller.team], now, now, timeout, is_exact=True),
         timeout=timeout or DEFAULT_TIMEOUT_SECONDS,
+        keep_disk=keep_disk and min(keep_disk, settings.keep_paused_seconds),
         **options,
     )
 
@@ -81,7 +87,7 @@ class Admission:
     @classmethod
     def to_start(cls, store: Store, settings: PlatformSettings, claim: Claim, now: float) -> "Admission":
         team = claim.team or ""
-        paused = quotas_of(settings, team, "paused") if claim.auto_pause else []
+        paused = quotas_of(settings, team, "paused") if claim.auto_pause or claim.keep_disk else []
         return cls(store, team, quotas_of(settings, team, "running") + paused, now)
 
     @classmethod
@@ -93,7 +99,8 @@ class Admission:
     def to_capture(
         cls, store: Store, settings: PlatformSettings, workspace: Workspace, capture: Capture, now: float
     ) -> "Admission":
-        team, needs_permit = workspace.team or "", capture.kind == "pause" and not workspace.auto_pause
+        team, has_permit = workspace.team or "", workspace.auto_pause or workspace.keep_disk
+        needs_permit = capture.kind == "pause" and not has_permit
         return cls(store, team, quotas_of(settings, team, "paused") if needs_permit else [], now)
 
     def only_once(self, idempotency_key: str, body_sha256: str) -> None:

@@ -11,6 +11,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstra
 from sandyard.scheduler.errors import ApiError
 from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.spec.units import DAY, KIB
+from sandyard.store.workspaces.final_disks import seconds_to_keep
 
 MAX_BODY_BYTES = 256 * KIB
 MAX_METADATA_BYTES = 16 * KIB
@@ -29,6 +30,11 @@ def _at_most(limit: int) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _with_valid_options(metadata: dict[str, str]) -> dict[str, str]:
+    seconds_to_keep(metadata)
+    return metadata
+
+
 def _unsupported(is_asked_for: Callable[[Any], bool], instead: str) -> AfterValidator:
     def check(value: Any) -> Any:
         if is_asked_for(value):
@@ -40,7 +46,7 @@ def _unsupported(is_asked_for: Callable[[Any], bool], instead: str) -> AfterVali
 
 Timeout = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_SECONDS)]
 MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=255)]
-Metadata = Annotated[dict[MetadataKey, str], _at_most(MAX_METADATA_BYTES)]
+Metadata = Annotated[dict[MetadataKey, str], _at_most(MAX_METADATA_BYTES), AfterValidator(_with_valid_options)]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[^=\x00]{1,255}$")]
 VariableValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 

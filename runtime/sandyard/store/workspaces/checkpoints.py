@@ -23,6 +23,7 @@ class Checkpoint(StoredRecord):
     kind: CheckpointKind
     team: str
     workspace: str
+    started_from: str | None = None  # the checkpoint that its workspace was created from
     image: str
     version: str
     host: str
@@ -47,6 +48,7 @@ class Checkpoint(StoredRecord):
             memory=capture.memory,
             team=record.team or "",
             workspace=record.id,
+            started_from=record.started_from,
             image=record.image,
             version=record.version,
             host=record.host,
