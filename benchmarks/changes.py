@@ -28,10 +28,10 @@ ROUNDS = 9
 
 # Linux appends to the files, and the disk is copied while it is still mounted, as for a checkpoint.
 _EDIT = """
-mount -o loop,noinit_itable "$1" "$2"
-disk=$1 mount=$2 copy=$3; shift 3
-for file; do echo edited >>"$mount/$file"; done
-sync -f "$mount"
+disk=$1 copy=$2; shift 2
+mount --no-canonicalize -o loop,noinit_itable "$disk" /mnt
+for file; do echo edited >>"/mnt/$file"; done
+sync -f /mnt
 cp --reflink=always "$disk" "$copy"
 """
 
@@ -56,8 +56,7 @@ class _Image:
         checkpoint, disk = Capture(kind="fork").id, self._folder / f"disk-{next(self._numbers)}-of-{len(self._paths)}"
         with self._cache.using(self._id) as image, self._cache.draft(snapshot_of(checkpoint), self._id) as draft:
             reflink(image / DISK, disk)
-            (mount := self._folder / "mount").mkdir(exist_ok=True)
-            arguments = [str(disk), str(mount), str(draft / DISK), *self._chance.sample(self._paths, CHANGED)]
+            arguments = [str(disk), str(draft / DISK), *self._chance.sample(self._paths, CHANGED)]
             subprocess.run(["unshare", "--mount", "sh", "-ec", _EDIT, "sh", *arguments], check=True)
         comparison = Comparison(team="bench", checkpoint=checkpoint, image=self._id)
         seconds = seconds_for(partial(self._cache.upload, snapshot_of(checkpoint)))
