@@ -9,9 +9,11 @@ from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import ValidationError
 
 from sandyard.spec.runtime.settings import SETTINGS_KEY, PlatformSettings
+from sandyard.store.objects import error_code
 
 if TYPE_CHECKING:
     from types_boto3_s3 import S3Client
+    from types_boto3_s3.type_defs import GetObjectOutputTypeDef
 
 log = logging.getLogger(__name__)
 
@@ -44,11 +46,10 @@ class SettingsSource:
 
     def _read(self) -> PlatformSettings:
         try:
-            reply = self._s3.get_object(Bucket=self._bucket, Key=SETTINGS_KEY)
-            content = reply["Body"].read()
-            if self._settings is not None and reply["ETag"] == self._etag:
+            if (reply := self._get_if_changed()) is None:
+                assert self._settings is not None
                 return self._settings
-            settings = PlatformSettings.model_validate_json(content)
+            settings = PlatformSettings.model_validate_json(reply["Body"].read())
         except (BotoCoreError, ClientError, ValidationError) as error:
             if self._settings is None:
                 raise SettingsUnavailableError(
@@ -58,3 +59,14 @@ class SettingsSource:
             return self._settings
         self._etag = reply["ETag"]
         return settings
+
+    def _get_if_changed(self) -> "GetObjectOutputTypeDef | None":
+        """Get the settings' object. S3 sends nothing if it is the one that was read last."""
+        if self._settings is None:
+            return self._s3.get_object(Bucket=self._bucket, Key=SETTINGS_KEY)
+        try:
+            return self._s3.get_object(Bucket=self._bucket, Key=SETTINGS_KEY, IfNoneMatch=self._etag)
+        except ClientError as error:
+            if error_code(error) == "304":
+                return None
+            raise

@@ -24,7 +24,9 @@ class Bucket:
     def publish(self, settings):
         self._content = settings.model_dump_json().encode()
 
-    def get_object(self, **_):
+    def get_object(self, **request):
+        if request.get("IfNoneMatch") == self._content:
+            raise ClientError({"Error": {"Code": "304"}}, "GetObject")
         return {"Body": BytesIO(self._content), "ETag": self._content}
 
 
