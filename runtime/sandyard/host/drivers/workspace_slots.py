@@ -19,6 +19,8 @@ from sandyard.spec.runtime.host import Machine
 
 SPARE_SLOTS = 4
 REFILL_THREAD = "spare-slots"
+# Preparing a slot would compete with the first command of the workspace that has just taken one.
+_REFILL_DELAY_SECONDS = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -99,6 +101,7 @@ class SlotPool:
         self._last = random.randrange(SLOT_COUNT)
         self._spare: list[WorkspaceSlot] = []
         self._refilling = False
+        self._is_running_low = threading.Event()
 
     def adopt(self, index: int) -> WorkspaceSlot:
         """Return the slot of a workspace that an earlier driver started, and mark its index as taken."""
@@ -140,8 +143,10 @@ class SlotPool:
             self._taken.discard(slot.index)
 
     def refill(self) -> None:
-        """Start preparing spare slots in the background."""
+        """Start preparing spare slots in the background: after a moment, or at once if few are left."""
         with self._lock:
+            if len(self._spare) <= SPARE_SLOTS // 2:
+                self._is_running_low.set()
             if self._refilling:
                 return
             self._refilling = True
@@ -149,10 +154,12 @@ class SlotPool:
 
     def _refill(self) -> None:
         try:
+            self._is_running_low.wait(_REFILL_DELAY_SECONDS)
             while True:
                 with self._lock:
                     if len(self._spare) >= SPARE_SLOTS:
                         self._refilling = False
+                        self._is_running_low.clear()
                         return
                 self._spare.append(self.make(self._prepare_slot))
         except Exception:
