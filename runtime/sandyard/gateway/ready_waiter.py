@@ -1,12 +1,12 @@
 """Keeps a request waiting while its workspace starts, pauses, wakes or moves."""
 
 import asyncio
-import os
 import time
 
 from sandyard.gateway.agent import Agent, AgentCall
 from sandyard.gateway.errors import RefusalError, workspace_not_found
 from sandyard.gateway.service import Authorization
+from sandyard.gateway.start_watch import watch_start
 from sandyard.gateway.store_cache import StoreCache, is_running, is_served
 from sandyard.guest.protocol import AgentError
 from sandyard.spec.runtime.host import Machine
@@ -17,7 +17,6 @@ MAX_WAIT_SECONDS = 50.0  # below the SDK's own timeout, so that its caller learn
 _FIRST_POLL_SECONDS = 0.02
 _LAST_POLL_SECONDS = 0.25
 _HANDSHAKE_SECONDS = 0.25
-_SOCKET_POLLS = 40  # between two reads of the record
 
 
 class ReadyWaiter:
@@ -28,16 +27,19 @@ class ReadyWaiter:
 
     def __init__(self, machine: Machine, cache: StoreCache, authorization: Authorization) -> None:
         self.workspace = workspace = authorization.workspace
-        self._host_id = machine.instance_id
+        self._machine = machine
         self._socket_path = machine.agent_socket(workspace.id)
         self._cache = cache
         self._may_wake = authorization.may_wake
         self._may_give_reasons = authorization.may_give_reasons
         self._first_seen = workspace
-        self._began = self._progressed_at = time.monotonic()
+        self._began = time.monotonic()
 
     async def until_running(self) -> Workspace:
-        """Return the record once it says that the workspace is running. Resume a paused one, if that is allowed."""
+        """Return the record once it says that the workspace is running. Resume a paused one, if that is allowed.
+
+        It also returns during a first start on another host, whose own gateway can hurry that start.
+        """
         while not is_running(self.workspace):
             if self.workspace.state == "paused":
                 if not self._should_wake():
@@ -45,8 +47,11 @@ class ReadyWaiter:
                     reason = "it is paused; connect to it to resume it" + (f": {why}" if why else "")
                     raise workspace_not_found(self.workspace.id, reason)
                 await self._cache.wake(self.workspace.id)
-            elif self.workspace.state == "starting" and self.workspace.host == self._host_id:
-                await self._wait_for_socket()
+            elif self.workspace.state == "starting" and self.workspace.host == self._machine.instance_id:
+                if await self._has_start_ended():
+                    continue
+            elif self.workspace.state == "starting" and not self.workspace.generation:
+                break
             await self._wait("has not started")
         return self.workspace
 
@@ -92,20 +97,17 @@ class ReadyWaiter:
         has_failed = paused.problem is not None and (first.is_resuming or paused.generation > first.generation)
         return self._may_wake and paused.wakes_on_traffic(time.time()) and not has_failed
 
-    async def _wait_for_socket(self) -> None:
-        """Wait for the agent's socket. It appears before the record says "running", and costs no store reads."""
-        for polls in range(_SOCKET_POLLS):
-            if os.path.lexists(self._socket_path):  # noqa: ASYNC240 - it is on a tmpfs
-                if polls:  # it has only just come, so the record is about to follow
-                    self._progressed_at = time.monotonic()
-                return
-            await asyncio.sleep(_FIRST_POLL_SECONDS)
+    async def _has_start_ended(self) -> bool:
+        """Wait for a start on this host, but not for long."""
+        if await watch_start(self._machine, self.workspace.id):
+            await self._read(max_age=0)
+        return self.workspace.state != "starting"
 
     async def _wait(self, problem: str) -> None:
         """Sleep for one polling interval and read the record again, or refuse the request if its time is up."""
         if time.monotonic() - self._began >= MAX_WAIT_SECONDS:
             raise RefusalError("unavailable", f"workspace {self.workspace.id} {problem} in {MAX_WAIT_SECONDS:.0f} s")
-        waited = time.monotonic() - self._progressed_at
+        waited = time.monotonic() - self._began
         interval = min(_FIRST_POLL_SECONDS + waited / 20, _LAST_POLL_SECONDS)
         await asyncio.sleep(interval)
         await self._read(max_age=interval)

@@ -18,6 +18,7 @@ from sandyard.host.metrics import MetricsSampler
 from sandyard.host.readiness import Readiness
 from sandyard.host.reconciler import Reconciler
 from sandyard.host.snapshot_cache import SnapshotCache
+from sandyard.host.start_watchers import StartWatchers
 from sandyard.host.startup.starter import WorkspaceStarter
 from sandyard.host.steps import has_disk_to_save
 from sandyard.host.traces.collector import TraceCollector
@@ -59,6 +60,7 @@ class Agent:
         self._stopping = threading.Event()
         self._will_return = False
         self._wake = threading.Event()
+        self.start_watchers = StartWatchers(self._wake.set)
         self._traces = TraceCollector(machine, store)
         self._readiness = Readiness(store, driver, fetcher, self._build_workspace, self._wake.set)
         self._metrics = MetricsSampler(machine, store.metrics)
@@ -74,6 +76,7 @@ class Agent:
             self._traces,
             builders=self._builds.workspace_ids,
             on_job_done=self._wake.set,
+            on_start_ended=self.start_watchers.release,
         )
 
         self._host: Host | None = None
@@ -167,7 +170,7 @@ class Agent:
         return is_new and host.health == "ready" and not has_caught_up
 
     def _reconcile(self, host: Host, settings: PlatformSettings, changed: frozenset[str]) -> None:
-        self._reconciler.notice(changed)
+        self._reconciler.notice(changed | self.start_watchers.take())
         is_resync = time.monotonic() - self._resynced_at >= HEARTBEAT_SECONDS
         if is_resync:
             self._reconciler.resync(host)
@@ -178,6 +181,7 @@ class Agent:
         if is_resync:
             self._reconciler.cancel_stray_reservations(host)
         self._reconciler.act(host, settings)
+        self.start_watchers.keep_only(self._reconciler.starting)
 
     def _take_notifications(self) -> Notifications:
         if time.monotonic() - self._polled_at < POLL_SECONDS:

@@ -67,6 +67,7 @@ class Reconciler:
         *,
         builders: Container[str],
         on_job_done: Callable[[], None],
+        on_start_ended: Callable[[str], None],
     ) -> None:
         """Set up the handlers for each step.
 
@@ -91,6 +92,7 @@ class Reconciler:
             Step.CLEAN_UP: self._ends.clean_up,
         }
         self._builders = builders
+        self._on_start_ended = on_start_ended
         self._jobs = Jobs(on_job_done)
         self._uploads = Jobs(on_job_done)  # apart from the other jobs, so that a resume need not wait for one
         self._threads = {purpose: ThreadPoolExecutor(count, purpose) for purpose, count in _THREADS.items()}
@@ -107,6 +109,11 @@ class Reconciler:
     def refill_seconds(self) -> dict[str, float]:
         """How long the last warm start took, by image."""
         return self._warm_pool.refill_seconds
+
+    @property
+    def starting(self) -> set[str]:
+        """The ids of the workspaces that are starting, or waiting to."""
+        return {record.id for record in self.records.values() if record.state == "starting"}
 
     def notice(self, workspace_ids: Iterable[str]) -> None:
         """Mark these workspaces' records as changed, so that `read_records` reads them."""
@@ -202,7 +209,7 @@ class Reconciler:
     def _start_step(self, step: Step, record: Workspace, host: Host, stop_reasons: dict[str, str]) -> None:
         match step:
             case Step.START if self._readiness.health == "ready":
-                self._run(record.id, "template" if is_template(record.image) else "start", self._starts.start, record)
+                self._run(record.id, "template" if is_template(record.image) else "start", self._start, record)
             case Step.REBOOT if self._readiness.health == "ready":
                 self._run(record.id, "reboot", self._reboots.reboot, record, stop_reasons[record.id])
             case Step.CAPTURE:
@@ -219,7 +226,13 @@ class Reconciler:
             case _ if step in self._quick_steps:
                 self._run(record.id, "other", self._quick_steps[step], record)
 
+    def _start(self, record: Workspace) -> None:
+        self._starts.start(record)
+        self._on_start_ended(record.id)
+
     def _refill(self, host: Host, slots: int, warm: Counter[str]) -> None:
+        if self._queued_starts() > 0:  # a refill would take the processor from creates that already wait for it
+            return
         warming = Counter(self._warming.values())
         for name, ready in list(self._readiness.versions.items()):
             if time.monotonic() < self._refill_after.get(name, 0):
@@ -229,6 +242,12 @@ class Reconciler:
                 record = new_workspace(new_workspace_id(), ready.build.version, host)
                 self._warming[record.id] = name
                 self._run(record.id, "refill", self._warm_pool.warm_up, record, host, slots)
+
+    def _queued_starts(self) -> int:
+        """Return how many more creates wait for images that this host has than it starts at once."""
+        cached = self._readiness.versions
+        creates = [each for each in self.records.values() if each.state == "starting" and not each.source]
+        return sum(not each.was_warm and each.version_name in cached for each in creates) - _THREADS["start"]
 
     def _reap_and_evict(self, snapshots_in_use: set[str]) -> None:
         for workspace_id, reason in self._driver.reap().items():

@@ -105,6 +105,11 @@ class Machine(StoredRecord):
         return self.run_dir / process.name
 
     @property
+    def start_socket(self) -> Path:
+        """The host agent's socket, at which the gateway waits for a workspace to start."""
+        return self.run_dir / "starts"
+
+    @property
     def proxy_ca_file(self) -> Path:
         """The certificate that guests must trust, written by the egress process."""
         return self.state_dir(EGRESS) / "ca.pem"
