@@ -214,6 +214,8 @@ class Reconciler:
                 self._run(record.id, "reboot", self._reboots.reboot, record, stop_reasons[record.id])
             case Step.CAPTURE:
                 self._run(record.id, "capture", self._checkpoints.capture, record, host.is_evacuating(time.time()))
+            case Step.KEEP_DISK:
+                self._run(record.id, "capture", self._checkpoints.keep_final_disk, record)
             case Step.ADD_MEMORY:
                 # No memory may compete with a disk for the network. Out of time, this step only stops the machine.
                 until = (host.scheduled_event_at or 0) - _HANDOVER_SECONDS

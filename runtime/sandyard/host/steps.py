@@ -24,6 +24,7 @@ class Step(Enum):
     START = auto()
     CAPTURE = auto()
     ADD_MEMORY = auto()
+    KEEP_DISK = auto()
     EXPIRE = auto()
     GIVE_UP_RESUMING = auto()
     RETIRE_BUILDER = auto()
@@ -46,6 +47,8 @@ def next_step(record: Workspace, machine: MachineState, pause: Step | None, now:
     """
     if record.state == "paused" and record.capture and machine == "running":
         return None if record.unsaved else Step.ADD_MEMORY
+    if record.state == "ended" and record.keep_disk and not record.disk_checkpoint and machine != "missing":
+        return Step.KEEP_DISK
     if record.state in ("ended", "paused"):
         # Until its checkpoints are in S3 it keeps its reservation, and so keeps its host from being terminated.
         return Step.CLEAN_UP if machine != "missing" or not record.unsaved else None
