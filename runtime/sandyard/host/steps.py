@@ -45,13 +45,8 @@ def next_step(record: Workspace, machine: MachineState, pause: Step | None, now:
 
     `pause` is the step to take if the workspace must leave this host, or has been idle for long enough.
     """
-    if record.state == "paused" and record.capture and machine == "running":
-        return None if record.unsaved else Step.ADD_MEMORY
-    if record.state == "ended" and record.keep_disk and not record.disk_checkpoint and machine != "missing":
-        return Step.KEEP_DISK
     if record.state in ("ended", "paused"):
-        # Until its checkpoints are in S3 it keeps its reservation, and so keeps its host from being terminated.
-        return Step.CLEAN_UP if machine != "missing" or not record.unsaved else None
+        return _step_once_stopped(record, machine)
     if record.capture:
         return Step.CAPTURE
     is_overdue = record.state != "warm" and now >= record.ends_at
@@ -72,6 +67,16 @@ def next_step(record: Workspace, machine: MachineState, pause: Step | None, now:
     if pause:
         return pause
     return Step.REBOOT if machine == "stopped" else None
+
+
+def _step_once_stopped(record: Workspace, machine: MachineState) -> Step | None:
+    """Return the next step for a workspace that is paused or has ended."""
+    if record.state == "paused" and record.capture and machine == "running":
+        return None if record.unsaved else Step.ADD_MEMORY
+    if record.state == "ended" and record.keep_disk and not record.disk_checkpoint and machine != "missing":
+        return Step.KEEP_DISK
+    # Until its checkpoints are in S3 it keeps its reservation, and so keeps its host from being terminated.
+    return Step.CLEAN_UP if machine != "missing" or not record.unsaved else None
 
 
 def pause_to_leave(record: Workspace, host: Host, settings: PlatformSettings, leaving: int, now: float) -> Step | None:
