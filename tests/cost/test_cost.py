@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -8,6 +9,7 @@ from typer.testing import CliRunner
 
 from sandyard.cli.main import app
 from sandyard.cost import prices
+from sandyard.store.hosts.model import Amount, Host
 from tests.support.stack.local_stack import REPOSITORY
 
 
@@ -88,8 +90,31 @@ def test_a_fleet_of_several_types_has_a_range_and_says_what_it_assumes_for_spot(
     assert cost("--json", fleet=fleet)["fleets"][0]["host_hour_range"] == [small, large]
     text = cost(fleet=fleet)
     assert f"z1d.metal (not priced), so a host is ${small:.3f} to ${large:.3f} an hour." in text
-    assert "No Spot discount is assumed" in text
-    assert "Spot" not in cost()
+    assert "Spot is assumed to take 60% off" in text
+
+
+def test_a_typical_agent_is_priced_by_what_it_uses(cost):
+    """Of 30.4 GiB a host admits 22.8. The last one needs its 4, and each of the others counts as 1.25."""
+    estimate = cost("--json", "--spot-discount", "50")
+    typical, host_hour = estimate["used_hours"][-1], estimate["host_hour"]
+    assert (typical["image"], typical["per_host"], typical["limited_by"]) == ("a typical agent", 16, "memory")
+    assert typical["on_demand"] == pytest.approx(host_hour / 16)
+    assert typical["spot"] == pytest.approx((host_hour - 8 * 0.05292 / 2) / 16), "volumes have no discount"
+    assert cost("--json", fleet={"overcommit": 1})["used_hours"][-1]["per_host"] == 7
+    assert "Assumed (try --measured): a workspace keeps 0.10 CPUs busy" in cost()
+
+
+def test_the_price_can_follow_what_a_stacks_hosts_have_measured(cost, monkeypatch):
+    hosts = []
+    stack = SimpleNamespace(store=SimpleNamespace(hosts=SimpleNamespace(all=lambda: hosts)))
+    monkeypatch.setattr("sandyard.cli.stack.cost.open_stack", lambda _: stack)
+    assert "no host has a workspace to measure" in cost("--measured")
+
+    load = {"claimed": 10, "claimed_mib": 8000, "claimed_disk_mib": 8000, "claimed_cpus": 2}
+    hosts.append(Host(id="i-1", first_seen_at=0, claimed_use=Amount(memory_mib=1000, disk_mib=500), **load))
+    estimate = cost("--json", "--measured")
+    assert estimate["use"] == {"memory_share": 0.125, "disk_share": 0.0625, "cpus": 0.2, "measured_on": 10}
+    assert (estimate["used_hours"][-1]["per_host"], estimate["used_hours"][-1]["limited_by"]) == (20, "CPU")
 
 
 def test_the_table_gives_its_date_and_marks_what_is_assumed(cost):

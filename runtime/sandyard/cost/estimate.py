@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from sandyard.client.errors import CliError
 from sandyard.cost import prices
 from sandyard.cost.prices import HOURS_A_MONTH, Price
+from sandyard.cost.use import ASSUMED_USE, Use, how_many_fit
 from sandyard.project.stack_files import granted_secrets
+from sandyard.spec.image.model import Resources
 from sandyard.spec.runtime import metrics
 from sandyard.spec.runtime.host import DEFAULT_FLEET, USABLE_DISK, usable_memory
 from sandyard.spec.schedules import longest_gap
@@ -30,6 +32,10 @@ _TICK_GB_SECONDS, _TICK_LISTINGS = 1, 5
 _IDLE_LOG_GIB = 2  # a month's flow logs, or access logs
 
 
+TYPICAL_AGENT = "a typical agent"
+_TYPICAL_SIZE = Resources(cpus=2, memory=4 * GIB, disk=20 * GIB)
+
+
 @dataclass(frozen=True)
 class Line:
     """One item of the monthly bill."""
@@ -48,7 +54,21 @@ class WorkspaceHour:
     image: str
     fleet: str
     per_host: int
-    dollars: float  # on a full host
+    dollars: float  # on a full host, where each uses its whole size
+
+
+@dataclass(frozen=True)
+class UsedHour:
+    """What an hour of one workspace costs on a full host, where each uses only part of its size."""
+
+    image: str  # or `TYPICAL_AGENT`
+    fleet: str
+    cpus: int
+    memory: int
+    per_host: int
+    limited_by: str
+    on_demand: float
+    spot: float
 
 
 @dataclass(frozen=True)
@@ -59,6 +79,8 @@ class FleetHost:
     instance_type: str
     is_spot: bool
     dollars: float  # an hour, with its volumes
+    instance_dollars: float  # without them
+    cores: int
     memory: int  # the bytes that workspaces may use
     disk: int
 
@@ -70,9 +92,13 @@ class Estimate:
     of each of its other types, which is None if the price table lacks that type.
 
     `host_price` takes the place of the list price of the default fleet's instance type, in whichever fleet.
+    `used_hours` follow from `use`, and their Spot prices from `spot_discount`.
     """
 
-    def __init__(self, stack: Stack, host_price: float | None = None) -> None:
+    def __init__(
+        self, stack: Stack, host_price: float | None = None, use: Use = ASSUMED_USE, spot_discount: float = 0
+    ) -> None:
+        self.use, self.spot_discount = use, spot_discount
         self._stack, self._config, self._fleets = stack, stack.config, all_fleets(stack)
         own_prices = {} if host_price is None else {stack.config.fleet.types[0]: host_price}
         self.hosts = {name: _host(name, fleet, fleet.types[0], own_prices) for name, fleet in self._fleets.items()}
@@ -89,6 +115,9 @@ class Estimate:
             for fleet in self._fleets
             if fleet in fleets_that_run(stack, image)
         ]
+        sizes = [(each.image, each.fleet, stack.images[each.image].resources) for each in self.workspace_hours]
+        sizes += [(TYPICAL_AGENT, fleet, _TYPICAL_SIZE) for fleet in self._fleets]
+        self.used_hours = [hour for each in sizes if (hour := self._used_hour(*each))]
         hosts = [line for fleet in self._fleets for line in self._hosts(fleet)]
         lines = (*self._network(), *hosts, *self._fixed_services(), *self._compliance())
         self.lines = [line for line in lines if line.quantity]
@@ -105,6 +134,22 @@ class Estimate:
         if not per_host:
             raise CliError(f"image {image} needs more memory or disk than a {host.instance_type} host can give")
         return WorkspaceHour(image, fleet, per_host, host.dollars / per_host)
+
+    def _used_hour(self, image: str, fleet: str, size: Resources) -> UsedHour | None:
+        """Return the price by use, or None if the fleet's hosts are too small for that size."""
+        host, config, use = self.hosts[fleet], self._fleets[fleet], self.use
+        limits = {
+            "memory": how_many_fit(size.memory, use.memory_share, host.memory, config.overcommit_limit),
+            "disk": how_many_fit(size.disk, use.disk_share, host.disk, config.overcommit_limit),
+            "workspaces_per_host": config.workspaces_per_host,
+        }
+        if use.cpus:  # a host does not admit by CPU, but more than this would wait for it
+            limits["CPU"] = max(1, int(host.cores / use.cpus))
+        limit = min(limits, key=limits.__getitem__)
+        if not (count := limits[limit]):
+            return None
+        on_spot = host.dollars - self.spot_discount * host.instance_dollars
+        return UsedHour(image, fleet, size.cpus, size.memory, count, limit, host.dollars / count, on_spot / count)
 
     def _network(self) -> Iterator[Line]:
         network = self._config.network
@@ -169,7 +214,9 @@ def _host(name: str, fleet: FleetConfig, instance_type: str, own_prices: dict[st
     instance = (prices.PRICE_OVERRIDES | own_prices).get(instance_type, family.per_vcpu_hour * vcpus)
     dollars = instance + _volumes_a_month(data_volume) / HOURS_A_MONTH
     disk = int(USABLE_DISK * (own_disks or data_volume))
-    return FleetHost(name, instance_type, fleet.spot, dollars, usable_memory(memory), disk)
+    return FleetHost(
+        name, instance_type, fleet.spot, dollars, instance, vcpus // family.threads, usable_memory(memory), disk
+    )
 
 
 def _volumes_a_month(data_size: int) -> float:

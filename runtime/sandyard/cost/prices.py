@@ -50,6 +50,7 @@ class Family:
     gib_per_vcpu: int
     disk_gb_per_vcpu: int = 0  # instance store
     metal_vcpus: int | None = None  # where the metal type's name has no size
+    threads: int = 2  # the vCPUs of one core, of which a host uses one
 
 
 FAMILIES = {
@@ -63,8 +64,8 @@ FAMILIES = {
     "m7i": Family(0.0504, 4),
     "r7i": Family(0.06615, 8),
     "m6id": Family(0.059325, 4, disk_gb_per_vcpu=59, metal_vcpus=128),
-    "c6g": Family(0.034, 2, metal_vcpus=64),
-    "m7g": Family(0.0408, 4, metal_vcpus=64),
+    "c6g": Family(0.034, 2, metal_vcpus=64, threads=1),
+    "m7g": Family(0.0408, 4, metal_vcpus=64, threads=1),
 }
 # Hourly prices of the types that cost more than their vCPUs would.
 PRICE_OVERRIDES = {

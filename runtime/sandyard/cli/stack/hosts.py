@@ -35,6 +35,7 @@ def describe_host(host: "Host", now: float) -> dict[str, Any]:
         "warm": sum(host.warm.values()),
         "used_mib": host.used_mib,
         "capacity_mib": host.capacity_mib,
+        "offered_mib": host.offered_mib,
         "problems": [problem for problem in (host.problem, host.not_admitting, *image_problems) if problem],
     }
 
@@ -71,7 +72,8 @@ def _type(host: dict[str, Any]) -> str:
 
 
 def _memory(host: dict[str, Any]) -> str:
-    return f"{host['used_mib'] / 1024:.1f}/{host['capacity_mib'] / 1024:.1f} GiB" if host["capacity_mib"] else "-"
+    reserved, offered, own = (host[name] / 1024 for name in ("used_mib", "offered_mib", "capacity_mib"))
+    return f"{reserved:.1f}/{offered:.1f} GiB" + f" (on {own:.1f})" * (offered > own) if own else "-"
 
 
 def hosts(stack: StackOption = None, as_json: JsonOption = False) -> None:
