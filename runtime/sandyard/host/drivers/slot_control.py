@@ -1,5 +1,6 @@
 """Measures and freezes workspaces' machines through their slots' cgroups, drives and network links."""
 
+import os
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -43,8 +44,7 @@ class SlotControl:
         return memory_limit(self._parent)
 
     def total_memory(self) -> TotalMemory:
-        use = memory_use(self._parent)
-        return TotalMemory(use.held, use.dirty)
+        return TotalMemory(*memory_use(self._parent))
 
     def usage(self) -> dict[str, Usage]:
         found = {}
@@ -78,7 +78,8 @@ class SlotControl:
             return False
         with suppress(OSError):
             opened = {str(link.readlink()) for pid in processes for link in Path(f"/proc/{pid}/fd").iterdir()}
-            return "anon_inode:inotify" not in opened and not memory_use(slot.cgroup).in_files
+            with os.scandir(f"/proc/{min(processes, default=0)}/root/dev/shm") as in_memory:
+                return "anon_inode:inotify" not in opened and not any(in_memory)  # the first is a directory's watcher
         return False
 
     def throttle_above(self, memory: int | None) -> None:

@@ -14,7 +14,6 @@ class MemoryUse(NamedTuple):
 
     held: int  # all but the caches that the kernel can reclaim
     dirty: int  # cached, and not yet written
-    in_files: int  # in a tmpfs, or shared
 
 
 def memory_use(cgroup: Cgroup) -> MemoryUse:
@@ -23,9 +22,9 @@ def memory_use(cgroup: Cgroup) -> MemoryUse:
     if cgroup.is_unified:
         cached = stat["active_file"] + stat["inactive_file"] + stat["slab_reclaimable"]
         held = int((folder / "memory.current").read_text()) - cached
-        return MemoryUse(max(held, 0), stat["file_dirty"] + stat["file_writeback"], stat["shmem"])
+        return MemoryUse(max(held, 0), stat["file_dirty"] + stat["file_writeback"])
     held = stat["total_rss"] + stat["total_shmem"] + int((folder / "memory.kmem.usage_in_bytes").read_text())
-    return MemoryUse(held, stat["total_dirty"] + stat["total_writeback"], stat["total_shmem"])
+    return MemoryUse(held, stat["total_dirty"] + stat["total_writeback"])
 
 
 def memory_limit(cgroup: Cgroup) -> int | None:
