@@ -73,6 +73,10 @@ class ReadyWaiter:
         await self._wait("has not answered")
         return None
 
+    async def wait_for_pause(self) -> None:
+        """Wait a moment for the record to say what came of a pause that this host is about to begin."""
+        await self._wait("has not finished pausing")
+
     async def has_changed(self) -> bool:
         """Read the record again, and return whether the workspace's state or host has changed."""
         before = self.workspace

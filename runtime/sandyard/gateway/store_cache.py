@@ -38,7 +38,7 @@ def is_served(workspace: Workspace) -> bool:
     A warm workspace, or one that builds an image, has no team.
     """
     is_about_to_pause = workspace.state == "running" and workspace.auto_resume
-    return bool(workspace.team) and (workspace.is_live(time.time()) or workspace.state == "paused" or is_about_to_pause)
+    return bool(workspace.team) and (workspace.exists(time.time()) or is_about_to_pause)
 
 
 class StoreCache:
