@@ -109,6 +109,8 @@ class HostRecipe(UserInput):
 
     firecracker: FirecrackerRelease = FirecrackerRelease()
     """The Firecracker release to install."""
+    kernel: Literal["lts", "parent"] = "lts"
+    """The AMI's kernel: Ubuntu's long-term line, on which saved memory survives patches, or the parent AMI's."""
     apt_mirror: Url | None = None
     """The Ubuntu mirror to install packages from. By default the parent AMI's own."""
     extra_setup: UnixText = ""
@@ -162,10 +164,12 @@ class HostRecipe(UserInput):
             *(f"export {name}={value}" for name, value in self.proxy_variables.items()),
             f"echo {packed} | base64 -d | gunzip >{_SCRIPT_FILE}",
             f"bash {_SCRIPT_FILE}",
-            # Hosts never upgrade themselves, so an AMI is where they get their fixes.
             "apt-get -q update",
-            "DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get -qy"
-            " -o DPkg::Lock::Timeout=300 -o DPkg::Options::=--force-confold dist-upgrade",
+            "apt_get() { DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1 apt-get -qy"
+            ' -o DPkg::Lock::Timeout=300 -o DPkg::Options::=--force-confold "$@"; }',
+            *([_render("pin-kernel.sh")] if self.kernel == "lts" else []),
+            # Hosts never upgrade themselves, so an AMI is where they get their fixes.
+            "apt_get dist-upgrade",
         ]
         step = {"name": "SetUp", "action": "ExecuteBash", "inputs": {"commands": commands}}
         document = _yaml(

@@ -104,6 +104,11 @@ class AmiConfig(UserInput):
     python: PythonVersion | None = Field(
         default=None, description='The version of Python in the parent AMI. The default is `"3.12"`.'
     )
+    kernel: Literal["lts", "parent"] = Field(
+        default="lts",
+        description="`lts` replaces Ubuntu's rolling kernel with its long-term one, so that saved memory survives new "
+        "AMIs. `parent` keeps the parent AMI's.",
+    )
     extra_setup: RelativePath | None = Field(
         default=None,
         description="A script that runs as root after the host recipe. Both must fit in 16 KB, compressed.",

@@ -30,6 +30,7 @@ def recipe_of(stack: Stack) -> HostRecipe:
     return HostRecipe.model_validate(
         {
             "firecracker": release,
+            "kernel": fleet.ami.kernel,
             "apt_mirror": stack.mirrors.ubuntu,
             "extra_setup": stack.extra_setup,
             "trusted_ca": stack.trusted_ca,
