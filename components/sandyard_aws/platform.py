@@ -255,6 +255,7 @@ class Platform(Component):
         self.ingress.connect_hosts(self.host_fleet.security_group)
         for role in (scheduler.api_role, scheduler.tick_role):
             self.storage.grant_read_settings(role)
+        self.storage.grant_read_traces(scheduler.api_role)
         self.storage.grant_compact_traces(scheduler.tick_role)
         self.storage.grant_collect_snapshots(scheduler.tick_role)
         self.storage.grant_submit_templates(scheduler.api_role)

@@ -173,6 +173,10 @@ class Storage(Component):
         """Let `role` upload new trace segments, but not read, replace or delete any."""
         return self._grant(role, "add-to-traces", self._create_only(INCOMING_PREFIX))
 
+    def grant_read_traces(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
+        """Let `role` read traces, but not change any."""
+        return self._grant(role, "read-traces", self._list(), allow(["s3:GetObject"], self._below(TRACES_PREFIX)))
+
     def grant_compact_traces(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         """Let `role` read and delete traces, and write the merged archive of each."""
         archive = allow(["s3:PutObject"], self._below(ARCHIVE_PREFIX))

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+import time
 from types import SimpleNamespace
 
 import e2b
@@ -11,13 +12,14 @@ import typer
 from typer.testing import CliRunner
 
 from sandyard.cli.workspace import replay
-from sandyard.client import sdk, traces
+from sandyard.client import api, sdk, traces
 from sandyard.client.errors import CliError
 from sandyard.spec.egress.restriction import NetworkRestriction
 from sandyard.spec.runtime.trace import MAX_KEPT_FILE
 from sandyard.store.traces.masking import Masker
-from tests.support.control_plane.platform import make_settings
-from tests.support.host.gateways import running_gateways
+from sandyard.store.workspaces.model import Capture
+from tests.support.control_plane.platform import make_settings, serve_api_to_sdk
+from tests.support.host.gateways import SH, running_gateways
 from tests.support.host.traces import TracedHost
 
 pytestmark = pytest.mark.slow
@@ -45,21 +47,21 @@ def lab(tmp_path, store, monkeypatch):
             box.update_network = lambda update: lab.updates.append((update, [path.name for path in disk.iterdir()]))
             return box
 
-        def run_replay(*arguments):
+        def run_replay(*arguments, of=record):
             if store.workspaces.get(record.id).state != "ended":
                 host.end(record)
             app = typer.Typer()
             app.command()(replay.replay)
-            return CliRunner().invoke(app, [record.id, *arguments], catch_exceptions=False)
+            return CliRunner().invoke(app, [of.id, *arguments], catch_exceptions=False)
 
-        lab.replay = run_replay
+        lab.replay, lab.gateways = run_replay, gateways
         lab.sh = lambda script, **options: lab.box.commands.run(
             script, cwd=str(disk), shell=["/bin/sh", "-c"], **options
         )
         monkeypatch.setattr(e2b.Sandbox, "create", create)
         monkeypatch.setattr(sdk, "point_sdk_at", lambda *_: None)
         monkeypatch.setattr(signal, "signal", lambda *_: None)
-        monkeypatch.setattr(replay, "open_stack", lambda _: SimpleNamespace(store=store))
+        monkeypatch.setattr(api, "open_stack", lambda _: SimpleNamespace(store=store))
         monkeypatch.setattr(traces, "UPLOAD_SECONDS", -600)
         yield lab
 
@@ -101,7 +103,8 @@ def test_every_kind_of_step_is_repeated(lab):
     [
         ("cat ../outside", "+\\x1b[2Jnew"),
         ("grep -q old ../outside", "it exited with 1; in the trace it exited with 0"),
-        ("seq 30000; cat ../outside", "stdout differs in bytes that the trace did not keep"),
+        ("seq 30000; cat ../outside", "+\\x1b[2Jnew"),
+        ("seq 30000; cat ../outside; seq 30000", "stdout differs in bytes that the trace did not keep"),
     ],
 )
 def test_the_first_difference_is_reported(lab, script, words):
@@ -170,3 +173,30 @@ def test_a_trace_whose_masks_have_no_names_is_still_replayed(lab, monkeypatch):
         lab.host.round()
     result = lab.replay("--json", "--env", "KEY=another-value", "--env", "OTHER=yet-another")
     assert results(result) == ["same", "same", "skipped"]
+
+
+def test_a_fork_is_replayed_through_its_parents(lab, store, monkeypatch):
+    """With a key alone. The workspaces share a disk here, so the parent's later step writes elsewhere."""
+    host, records = lab.host, [lab.record]
+    lab.sh("echo first >> steps")
+    for kind, env in (("fork", {}), ("snapshot", {"ADDED": "second"})):
+        host.collector.note_checkpoint(records[-1], capture := Capture(kind=kind), began_at := time.time())
+        host.collector.note_checkpoint(records[-1], capture, began_at)
+        lab.gateways.sandbox(records[-1]).commands.run("touch ../after-the-fork", cwd=str(lab.disk), **SH)
+        child = lab.gateways.add(parent=records[-1].id, source=capture.id, env={"KEY": SECRET, **env})
+        store.workspaces.add(host.begin(child))
+        lab.gateways.sandbox(child).commands.run(f"echo {kind} $ADDED >> steps; cat steps", cwd=str(lab.disk), **SH)
+        records.append(child)
+        host.collector.note_secrets(records[-2], capture.id)
+    host.end(records[-1])
+    assert (host.kinds(records[0]).count("fork"), host.events(records[2])[0]["fields"]["parent"]) == (1, records[1].id)
+    (after := lab.disk.parent / "after-the-fork").unlink()
+
+    with serve_api_to_sdk(store, monkeypatch):
+        monkeypatch.setattr(api, "open_stack", None)
+        result = lab.replay("--json", of=records[-1])
+        steps = [(step["workspace"], step["step"], step["result"]) for step in json.loads(result.stdout)["steps"]]
+        assert (result.exit_code, steps) == (0, [(record.id, 1, "same") for record in records])
+        assert ((lab.disk / "steps").read_text(), after.exists()) == ("first\nfork\nsnapshot second\n", False)
+        assert f"1 of {records[1].id}  same" in lab.replay("--until", "0", of=records[-1]).stdout
+        assert (lab.disk / "steps").read_text() == "first\nfork\n"

@@ -8,7 +8,7 @@ import typer
 
 from sandyard.cli.image import builds, promote
 from sandyard.cli.stack import check, cost, doctor, egress, env, hosts, init, keys, local, secret, smoke, status, usage
-from sandyard.cli.workspace import console, cp, kill, replay, run, shell, trace
+from sandyard.cli.workspace import console, cp, kill, port, replay, run, runs, shell, trace
 from sandyard.cli.workspace.list import list_workspaces
 from sandyard.client.errors import CliError
 
@@ -32,8 +32,10 @@ app.command()(run.run)
 app.command()(shell.shell)
 app.command("list")(list_workspaces)
 app.command()(cp.cp)
+app.command()(port.port)
 app.command()(kill.kill)
 app.command()(usage.usage)
+app.command()(runs.runs)
 app.command()(trace.trace)
 app.command()(replay.replay)
 builds.app.command()(promote.promote)

@@ -1,6 +1,7 @@
 """Calls the API's own routes with a team's key, which is all that it needs."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -113,4 +114,5 @@ def with_key_or_stack(
             stack = open_stack(None)
         except CliError:
             raise refusal from None
+        print(f"note: {refusal}; asking stack {stack.name} with AWS credentials", file=sys.stderr)
     return with_stack(stack)

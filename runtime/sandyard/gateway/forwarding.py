@@ -25,7 +25,7 @@ _PASSED_ON = (WSMsgType.TEXT, WSMsgType.BINARY, WSMsgType.PING, WSMsgType.PONG)
 WebSocket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
 
-def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSession:
+def transparent_session(connector: aiohttp.BaseConnector, *observers: aiohttp.TraceConfig) -> aiohttp.ClientSession:
     """Return a client session that changes nothing in a request or its reply.
 
     By default aiohttp would share cookies between workspaces, decompress replies, and end them after five minutes.
@@ -39,6 +39,7 @@ def transparent_session(connector: aiohttp.BaseConnector) -> aiohttp.ClientSessi
         max_line_size=MAX_HEADER_LINE,
         max_field_size=MAX_HEADER_LINE,
         middlewares=[_stop_at_declined_upgrade],
+        trace_configs=list(observers),
     )
 
 

@@ -39,8 +39,9 @@ class Gateway:
         self._cache = cache
         self._relay = relay
         self._tracker = tracker
-        self._envd = EnvdService(cache, TraceFeed(machine, GATEWAY))
-        self._ports = PortService(cache, machine.state_dir(GATEWAY))
+        feed = TraceFeed(machine, GATEWAY)
+        self._envd = EnvdService(cache, feed)
+        self._ports = PortService(cache, feed, machine.state_dir(GATEWAY))
         self._in_flight: Counter[tuple[str, Service]] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:

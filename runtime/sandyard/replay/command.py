@@ -14,23 +14,22 @@ from sandyard.client.sdk import SDK_ERRORS
 from sandyard.replay.plan import content
 from sandyard.spec.runtime.trace import MAX_KEPT_OUTPUT
 from sandyard.store.traces.events import Event
+from sandyard.store.traces.kept_output import KeptBytes
 from sandyard.store.traces.masking import ANY_MASK, UNNAMED_MASK, MaskedDigest, Masker, Secrets
 
 _DIFF_LINES = 20
 _DIFF_WIDTH = 200
 
 
-class _Output:
-    """One output stream, kept as a trace keeps it: its size, its beginning and its digest."""
+class _Output(KeptBytes):
+    """One output stream, kept as a trace keeps it: its size, its head and tail, and its digest."""
 
     def __init__(self, secrets: Secrets) -> None:
-        self.size = 0
-        self.head = b""
+        super().__init__(MAX_KEPT_OUTPUT, with_tail=True)
         self.digest = MaskedDigest(secrets)
 
     def add(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        self.head += chunk[: MAX_KEPT_OUTPUT - len(self.head)]
+        super().add(chunk)
         self.digest.update(chunk)
 
 
@@ -103,6 +102,11 @@ class RepeatedCommand:
             self._failure = error
 
 
+def _from_whole_line(tail: str) -> str:
+    """Return a tail's last lines. Where it starts depends on the length of every secret and line after that."""
+    return "\n".join(tail.split("\n")[1:][-_DIFF_LINES:])
+
+
 def _ending(exit_code: int | None, timed_out: bool) -> str:
     return "timed out" if timed_out else f"exited with {exit_code}"
 
@@ -115,8 +119,15 @@ def _output_difference(name: str, output: _Output, recorded: Mapping[str, Any], 
         sizes = f"{output.size} bytes, and {recorded[f'{name}_bytes']} before"
         return f"its {name} has another digest: {sizes}" if digest else None
     then = then or ""
-    is_cut = output.size > len(output.head)
-    now = masker.mask(output.head, cut_short=is_cut).decode(errors="replace")
+    # An older trace has only the first `MAX_KEPT_OUTPUT` bytes, however few followed.
+    head = output.head if output.has_gap or recorded.get(f"{name}_truncated") else output.head + output.tail
+    is_cut = output.size > len(head)
+    now = masker.mask(bytes(head), cut_short=is_cut).decode(errors="replace")
+    if output.has_gap and f"{name}_tail" in recorded:
+        tail = masker.mask_tail(bytes(output.tail)).decode(errors="replace")
+        then, now = (
+            f"{first}\n{_from_whole_line(last)}" for first, last in ((then, recorded[f"{name}_tail"]), (now, tail))
+        )
     if ANY_MASK.sub(UNNAMED_MASK, now) == ANY_MASK.sub(UNNAMED_MASK, then):  # an older trace's masks have no names
         # The digest covers what the text leaves out, but it masks fewer values.
         is_exact = not (is_cut or recorded.get(f"{name}_truncated") or "\ufffd" in now)

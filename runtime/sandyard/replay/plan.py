@@ -2,15 +2,15 @@
 
 import base64
 import json
-import shlex
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sandyard.store.traces.events import COMMAND, RESTART, RESTORED, Event
+from sandyard.store.traces import summaries
+from sandyard.store.traces.events import COMMAND, COMMAND_EXIT, CREATE, MCP_CALL, PORT, RESTART, RESTORED, Event
 from sandyard.store.traces.masking import ANY_MASK
 
-EXIT = "command_exit"
 _FILE_CHANGES = ("file_write", "make_dir", "move", "remove")
 _INPUTS = ("stdin", "stdin_close", "signal", "resize")
 
@@ -19,7 +19,7 @@ _INPUTS = ("stdin", "stdin_close", "signal", "resize")
 class Step:
     """One command or file change in a trace, with the input that it was sent and how it ended."""
 
-    number: int
+    number: int  # in its own workspace's trace
     start: Event
     inputs: list[Event] = field(default_factory=list)
     exit: Event | None = None  # None also if the trace did not see how it ended
@@ -29,8 +29,7 @@ class Step:
         fields = self.start.fields
         if self.start.kind != COMMAND:
             return " ".join([self.start.kind, fields["path"], *filter(None, [fields.get("destination")])])
-        argv: list[str] = fields["argv"]
-        return argv[3] if argv[:3] == ["/bin/bash", "-l", "-c"] and len(argv) == 4 else shlex.join(argv)
+        return summaries.summary(self.start)
 
     def skip_reason(self, given: Mapping[str, str]) -> str | None:
         """Return why the step cannot be repeated, or None if it can. `given` are the variables from `--env`."""
@@ -50,19 +49,21 @@ class Step:
 
 
 def find_steps(events: Sequence[Event]) -> list[Step]:
-    """Return a trace's steps, numbered from 1. A call that failed changed nothing, so it is not a step."""
-    unstarted = {_command_id(event) for event in events if event.kind == EXIT and "pid" not in event.fields}
+    """Return the steps, numbered from 1 for each workspace. A call that failed changed nothing, so it is not a step."""
+    unstarted = {_command_id(event) for event in events if event.kind == COMMAND_EXIT and "pid" not in event.fields}
     steps: list[Step] = []
     commands: dict[str, Step] = {}
+    counts = Counter[str]()
     for event in (event for event in events if "error" not in event.fields):
         command_id = _command_id(event)
         if event.kind in _FILE_CHANGES or (event.kind == COMMAND and command_id not in unstarted):
-            steps.append(Step(len(steps) + 1, event))
+            counts[event.workspace] += 1
+            steps.append(Step(counts[event.workspace], event))
             if event.kind == COMMAND:
                 commands[command_id] = steps[-1]
         elif command_id in commands and event.kind in _INPUTS:
             commands[command_id].inputs.append(event)
-        elif command_id in commands and event.kind == EXIT:
+        elif command_id in commands and event.kind == COMMAND_EXIT:
             commands[command_id].exit = event
     return steps
 
@@ -96,30 +97,40 @@ def network_changes(events: Sequence[Event]) -> list[Event]:
 
 def caveats(events: Sequence[Event], given: Mapping[str, str]) -> list[str]:
     """Return notes on how the replay as a whole will differ from the run."""
+    created = {name: value for event in events if event.kind == CREATE for name, value in event.fields["env"].items()}
     notes = [
-        f"{name} was masked, and is left unset: give --env {name}=..."
-        for name in masked_variables(events[0].fields["env"], given)
+        f"{name} was masked, and is left unset: give --env {name}=..." for name in masked_variables(created, given)
     ]
     if any(event.kind == RESTORED and event.fields["memory_lost"] for event in events[2:]):
-        notes.append("the run lost its processes at a resume; here they go on")
+        notes.append("the run lost its processes at a resume or a fork; here they go on")
     if any(event.kind == RESTART for event in events):
         notes.append("the run's machine stopped and was booted again; here its processes go on")
     if any("rollback" in event.fields for event in events):
         notes.append("the run lost its host and went back to a checkpoint; here the steps that it lost are kept")
     if any(event.kind == "file_write" and event.fields.get("error") == "interrupted" for event in events):
         notes.append("an upload broke off in the run; the part that it may have written is not repeated")
+    if any(event.kind in (PORT, MCP_CALL) for event in events):
+        notes.append("the run had requests to its ports or MCP tools, which are not repeated")
     return notes
 
 
-def workspace_variables(created: Mapping[str, str], steps: Sequence[Step], given: Mapping[str, str]) -> dict[str, str]:
-    """Return the new workspace's variables.
+def workspace_variables(
+    creates: Sequence[Event], steps: Sequence[Step], given: Mapping[str, str]
+) -> dict[str, dict[str, str]]:
+    """Return the variables of each traced workspace, by its id.
 
-    They are the original ones that are not masked, and those in `given` unless the run passed them only to commands.
+    They are the original ones that are not masked, and those in `given` unless only others, or commands, had them.
     """
-    unset = masked_variables(created, given)
-    of_commands = {name for step in steps for name in step.start.fields.get("env", {})} - created.keys()
-    kept = {name: value for name, value in created.items() if name not in unset}
-    return kept | {name: value for name, value in given.items() if name not in of_commands}
+    known = {name for event in (*creates, *(step.start for step in steps)) for name in event.fields.get("env", {})}
+    variables = {}
+    for event in creates:
+        created = event.fields["env"]
+        unset = masked_variables(created, given)
+        kept = {name: value for name, value in created.items() if name not in unset}
+        variables[event.workspace] = kept | {
+            name: given[name] for name in given if name in created or name not in known
+        }
+    return variables
 
 
 def masked_variables(recorded: Mapping[str, str], given: Mapping[str, str]) -> list[str]:

@@ -28,15 +28,23 @@ class Outcome(NamedTuple):
 
 
 class Replay:
-    """Repeats steps in a workspace, in the trace's order. `env` are its variables, and `given` those from `--env`."""
+    """Repeats steps in a workspace, in the trace's order.
+
+    `variables` are those of each traced workspace, of which `box` has the first's. `given` are those from `--env`.
+    """
 
     def __init__(
-        self, box: Sandbox, env: Mapping[str, str], given: Mapping[str, str], network_changes: Sequence[Event]
+        self,
+        box: Sandbox,
+        variables: Mapping[str, Mapping[str, str]],
+        given: Mapping[str, str],
+        network_changes: Sequence[Event],
     ) -> None:
         self._box = box
         self._network_changes = deque(network_changes)
         self._given = given
-        self._env = env
+        self._variables = variables
+        self._env = next(iter(variables.values()))
         self._tokens = tokens_as_secrets(
             box.connection_config.sandbox_headers["X-Access-Token"], box.traffic_access_token
         )
@@ -93,7 +101,8 @@ class Replay:
 
     def _start_command(self, step: Step) -> None:
         fields = step.start.fields
-        env = {name: self._given.get(name, value) for name, value in fields["env"].items()}
+        added = dict(self._variables[step.start.workspace].items() - self._env.items())  # by a create from a snapshot
+        env = added | {name: self._given.get(name, value) for name, value in fields["env"].items()}
         options = {name: fields[name] for name in ("user", "cwd", "stdin", "terminal", "timeout")}
         command = RemoteCommand(self._box, fields["argv"], env=env, **options)
         plain = fields.get("plain_env", ())

@@ -14,7 +14,7 @@ from e2b.exceptions import ServiceBusyException
 from sandyard.client.errors import CliError
 from sandyard.client.sdk import SDK_ERRORS, new_workspace
 from sandyard.client.terminal import printable
-from sandyard.client.traces import assess_trace, read_when_uploaded
+from sandyard.client.traces import assess_trace, read_with_stack
 from sandyard.spec.egress.decision import decide
 from sandyard.spec.egress.names import HTTP_PORT, HTTPS_PORT
 from sandyard.spec.egress.policy import EgressPolicy, Grantee
@@ -105,7 +105,7 @@ class SmokeTest:
         started = time.monotonic()
         try:
             found = perform()
-        except (StepFailedError, DamagedTraceError, *SDK_ERRORS) as error:
+        except (StepFailedError, CliError, DamagedTraceError, *SDK_ERRORS) as error:
             raise StepFailedError(f"failed  {name}: {str(error).strip()}\n        see {see}") from None
         print(f"ok      {name}: {found} ({time.monotonic() - started:.1f} s)", flush=True)
 
@@ -169,8 +169,7 @@ class SmokeTest:
     def _trace(self) -> str:
         workspace_id = self._box.sandbox_id
         self._cleanup.close()
-        record = self._store.workspaces.get(workspace_id)
-        lines = read_when_uploaded(self._store, workspace_id, record)
+        lines, record = read_with_stack(self._store, workspace_id)
         is_intact, summary = assess_trace(trace_events.verify(workspace_id, lines), record)
         _expect(is_intact, summary)
         events = list(filter(None, map(trace_events.parse, lines)))

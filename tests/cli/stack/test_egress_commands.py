@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 from sandyard.cli.main import app
 from sandyard.cli.stack import egress, secret
+from sandyard.client import api
 from sandyard.spec.egress.credentials import Credential
 from sandyard.spec.egress.decision import decide
 from sandyard.spec.egress.policy import EgressConfig, Grantee, compile_policy
@@ -24,7 +25,7 @@ def sandyard(store, mocked_session, monkeypatch):
     teams = {"red": ["web", "api"], "blue": []}
     policy = compile_policy(EgressConfig(groups=GROUPS), CREDENTIALS, teams=teams, dns_firewall=True)
     publish(store, make_settings(egress=policy))
-    for module in (egress, secret):
+    for module in (api, egress, secret):
         monkeypatch.setattr(module, "open_stack", lambda _: SimpleNamespace(store=store, session=mocked_session))
     return lambda *arguments, stdin=None: CliRunner().invoke(app, arguments, input=stdin)
 

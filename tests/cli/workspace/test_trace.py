@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from sandyard.cli.workspace import trace
-from sandyard.client import traces
+from sandyard.client import api, traces
 from sandyard.client.errors import CliError
 from sandyard.scheduler.cleanup.trace_compaction import compact_traces
 from sandyard.spec.runtime.trace import ARCHIVE_PREFIX, INCOMING_PREFIX
@@ -22,7 +22,7 @@ TRICKY = "\x1b[2J\x9b[bold]hi[/bold]\r\u202e"
 
 @pytest.fixture
 def host(tmp_path, store, monkeypatch):
-    monkeypatch.setattr(trace, "open_stack", lambda _: SimpleNamespace(store=store))
+    monkeypatch.setattr(api, "open_stack", lambda _: SimpleNamespace(store=store))
     monkeypatch.setattr(traces, "UPLOAD_SECONDS", -600)
     return TracedHost(make_machine(tmp_path), store)
 

@@ -12,6 +12,7 @@ from e2b import AsyncSandbox, Sandbox
 from sandyard.client.traces import assess_trace
 from sandyard.spec.runtime.snapshots import MANIFESTS_PREFIX
 from sandyard.spec.runtime.trace import SEGMENTS_PREFIX
+from sandyard.store.runs.model import Run
 from sandyard.store.traces import events
 from sandyard.store.traces.bucket import Traces
 from tests.support.stack.demo_api import CALL, echoing_api
@@ -177,5 +178,5 @@ async def test_fault_08_a_host_is_lost_in_the_middle_of_a_trace(two_hosts):
     lines = list(traces.read(box.sandbox_id))
     assert [json.loads(line)["number"] for line in lines] == list(range(1, len(lines) + 1))
     assert [b"step-%d" % number in b"".join(lines) for number in range(4)] == [True, True, True, False]
-    is_intact, summary = assess_trace(events.verify(box.sandbox_id, lines), two_hosts.record(box))
+    is_intact, summary = assess_trace(events.verify(box.sandbox_id, lines), Run.of(two_hosts.record(box)))
     assert (is_intact, "is truncated" in summary, "Its host was lost" in summary) == (False, True, True)

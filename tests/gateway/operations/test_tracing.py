@@ -48,7 +48,7 @@ def test_each_call_is_recorded_once_and_holds_no_secret(traced, tmp_path):
     assert command.wait(on_stdout=lambda text: text == "from-cre" and command.send_stdin("\n")).stdout.startswith(
         SECRET
     )
-    box.commands.run(f"head -c {MAX_KEPT_OUTPUT - 12} /dev/zero; echo {OTHER}", **SH)
+    box.commands.run(f"head -c {MAX_KEPT_OUTPUT - 12} /dev/zero; echo {OTHER}; seq 30000; echo FAILED", **SH)
     host.round()
 
     first, second = host.events(record, "file_write")
@@ -65,6 +65,8 @@ def test_each_call_is_recorded_once_and_holds_no_secret(traced, tmp_path):
         sha256(b"[masked] [masked]\n"),
     )
     assert (ended[1]["stdout"].lstrip("\0"), ended[1]["stdout_truncated"]) == ("[masked:B]", True)
+    assert ended[1]["stdout_tail"].endswith("\n30000\nFAILED\n")
+    assert MAX_KEPT_OUTPUT + ended[1]["stdout_omitted"] + len(ended[1]["stdout_tail"]) == ended[1]["stdout_bytes"]
     stored = b"".join(host.lines(record)).decode()
     assert not any(secret in stored for secret in (SECRET, OTHER, record.token))
 

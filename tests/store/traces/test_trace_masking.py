@@ -1,13 +1,16 @@
 import base64
 import hashlib
 import json
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sandyard.spec.runtime.trace import MAX_KEPT_TAIL
 from sandyard.store.traces import shapes
-from sandyard.store.traces.masking import MaskedDigest, Masker, secrets_in
+from sandyard.store.traces.kept_output import KeptBytes
+from sandyard.store.traces.masking import LEAD_IN_BYTES, MaskedDigest, Masker, secrets_in
 from sandyard.store.traces.search import ValueSearch
 
 # Two letters, so that secrets overlap each other and themselves. Among many, they are searched for in another way.
@@ -155,3 +158,45 @@ def test_files_that_are_named_like_secrets():
     ]
     others = [".env.example", "env", "env.py", "id_rsa.pub", "secrets.py", "tokenizer.json", "config"]
     assert [path for path in named + others if shapes.is_secret_file(path)] == named
+
+
+def capitals(count, spaced=False):
+    return "".join(random.Random(count).choices("QWXZJVU" + " " * spaced, k=count)).strip()
+
+
+def private_key(lines):
+    return "\n".join(["-----BEGIN PRIVATE KEY-----", *[capitals(64)] * lines, "-----END PRIVATE KEY-----"])
+
+
+@pytest.mark.parametrize(
+    ("printed", "is_known"),
+    [
+        (capitals(30), True),
+        (capitals(40_000, spaced=True), True),
+        (f"Bearer {capitals(40)}", False),
+        (f"Bearer {capitals(30_000)}", False),
+        (f"password = '{capitals(20)}'", False),
+        (private_key(30), False),
+        (private_key(400), False),
+    ],
+    ids=lambda value: len(value) if isinstance(value, str) else None,
+)
+def test_no_part_of_a_secret_is_in_a_tail_wherever_the_cut_falls(printed, is_known):
+    masker = masker_of(*[printed] * is_known)
+    for into_tail in {*range(1, len(printed), len(printed) // 20), len(printed) - 1}:
+        if (after := MAX_KEPT_TAIL - into_tail - len("\nverdict")) >= 0:
+            kept = KeptBytes(10, with_tail=True)
+            for chunk in ("." * LEAD_IN_BYTES, " " * 100, printed, " " * after, "\nverdict"):
+                kept.add(chunk.encode())
+            tail = masker.mask_tail(bytes(kept.tail)).decode()
+            assert (kept.has_gap, tail.endswith("\nverdict"), set(tail) & set("QWXZJVU")) == (True, True, set())
+
+
+@given(st.lists(st.integers(0, 40_000), max_size=6), st.integers(1, 50_000))
+@settings(max_examples=30)
+def test_head_and_tail_do_not_depend_on_the_chunks(sizes, keep):
+    kept, chunks = KeptBytes(keep, with_tail=True), [random.Random(size).randbytes(size) for size in sizes]
+    for chunk in chunks:
+        kept.add(chunk)
+    whole = b"".join(chunks)
+    assert (kept.head, kept.tail) == (whole[:keep], whole[keep:][-LEAD_IN_BYTES - MAX_KEPT_TAIL :])

@@ -11,7 +11,7 @@ import typer
 from sandyard.cli.image import files
 from sandyard.cli.options import JsonOption, StackOption
 from sandyard.client.errors import CliError
-from sandyard.client.stack import open_stack
+from sandyard.client.stack import DeployedStack, open_stack
 from sandyard.client.terminal import format_time, print_table, printable
 
 if TYPE_CHECKING:
@@ -91,11 +91,20 @@ def list_builds(
     as_json: JsonOption = False,
     stack: StackOption = None,
 ) -> None:
-    """List the images' builds, newest first."""
-    store = open_stack(stack).store
-    names = [_checked_image(store, image)] if image else store.settings.current().images
-    releases = store.releases.all()
-    described = [each for name in names for each in _describe_builds(store, name, releases.get(name))]
+    """List the images' builds, newest first.
+
+    With E2B_API_KEY and E2B_API_URL, it lists the images that the key's team may use. --stack lists all.
+    """
+    from sandyard.cli.image import with_key
+    from sandyard.client.api import with_key_or_stack
+
+    def with_stack(deployed: DeployedStack) -> list[dict[str, Any]]:
+        store = deployed.store
+        names = [_checked_image(store, image)] if image else store.settings.current().images
+        releases = store.releases.all()
+        return [each for name in names for each in _describe_builds(store, name, releases.get(name))]
+
+    described = with_key_or_stack(stack, lambda api: with_key.describe_builds(api, image), with_stack)
     if as_json:
         print(json.dumps(described, indent=2))
         return
@@ -128,10 +137,16 @@ def logs(
     stack: StackOption = None,
 ) -> None:
     """Print a build's log, and follow it while the build runs."""
-    store = open_stack(stack).store
-    finished = _follow(store, _find_build(store, version))
-    if finished.error:
-        print(_printable_lines(finished.error))
+    from sandyard.cli.image import with_key
+    from sandyard.client.api import with_key_or_stack
+
+    error = with_key_or_stack(
+        stack,
+        lambda api: with_key.follow_log(api, version, lambda text: print(_printable_lines(text), flush=True)),
+        lambda deployed: _follow(deployed.store, _find_build(deployed.store, version)).error,
+    )
+    if error:
+        print(_printable_lines(error))
 
 
 @app.command()

@@ -3,7 +3,6 @@
 import json
 import sys
 from collections import Counter, defaultdict
-from dataclasses import asdict
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Annotated
 from urllib.parse import urlsplit
@@ -12,7 +11,7 @@ import typer
 
 from sandyard.cli.options import JsonOption, StackOption, TeamOption, duration_option
 from sandyard.client.errors import CliError
-from sandyard.client.stack import choose_team, open_stack
+from sandyard.client.stack import DeployedStack, choose_team, open_stack
 from sandyard.client.terminal import print_table
 
 if TYPE_CHECKING:
@@ -34,28 +33,35 @@ def explain(
 ) -> None:
     """Show whether a team's workspaces may reach a host, with each layer's verdict and the rule behind it.
 
-    Exits 0 if the host is allowed, and 1 if it is denied.
+    With E2B_API_KEY and E2B_API_URL, it answers for the key's team. Exits 0 if the host is allowed, and 1 if it is
+    denied.
     """
-    from sandyard.spec.egress.layers import layer_verdicts
-    from sandyard.spec.egress.policy import Grantee
+    from sandyard.client.api import Api, RefusedError, with_key_or_stack
+    from sandyard.spec.egress import layers
 
     host, port = _host_and_port(target)
-    store = open_stack(stack).store
-    team, policy = choose_team(store, team), store.settings.current().egress
-    layers = layer_verdicts(policy, Grantee("team", team), host, port)
-    allowed = all(verdict.allowed for verdict in layers.values() if verdict)
+
+    def with_key(api: Api) -> layers.Explanation:
+        found = layers.Explanation.model_validate(api.get("/egress/explain", host=host, port=port).json())
+        if team not in (None, found.team):
+            raise RefusedError(404, f"the key is team {found.team}'s, and cannot see team {team!r}")
+        return found
+
+    def with_stack(deployed: DeployedStack) -> layers.Explanation:
+        return layers.explain(deployed.store.settings.current().egress, choose_team(deployed.store, team), host, port)
+
+    found = with_key_or_stack(stack, with_key, with_stack)
     if as_json:
-        asked = {"host": host, "port": port, "team": team, "mode": policy.mode, "policy": policy.hash}
-        verdicts = {layer: verdict and asdict(verdict) for layer, verdict in layers.items()}
-        print(json.dumps({**asked, "allowed": allowed, "layers": verdicts}, indent=2))
+        print(json.dumps(found.model_dump(), indent=2))
     else:
-        print(f"{host}:{port} is {'allowed' if allowed else 'denied'} for team {team} (policy {policy.hash}).\n")
+        answer = "allowed" if found.allowed else "denied"
+        print(f"{host}:{port} is {answer} for team {found.team} (policy {found.policy}).\n")
         rows = [
             [layer, "allow" if verdict.allowed else "deny", verdict.reason] if verdict else [layer, "off", ""]
-            for layer, verdict in layers.items()
+            for layer, verdict in found.layers.items()
         ]
         print_table(["LAYER", "VERDICT", "WHY"], rows, if_empty="")
-    raise typer.Exit(0 if allowed else 1)
+    raise typer.Exit(0 if found.allowed else 1)
 
 
 def _host_and_port(target: str) -> tuple[str, int]:

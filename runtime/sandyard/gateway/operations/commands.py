@@ -123,7 +123,7 @@ async def _start(admitted: AdmittedRequest, wanted: protocol.Start) -> TracedCom
         trace.emit("command_exit", {"command": command_id, "error": describe_error(error)})
         raise
     keep = MAX_KEPT_OUTPUT if settings.traces.command_output else 0
-    output = {name: trace.content(keep, wanted.env) for name in ("stdout", "stderr")}
+    output = {name: trace.content(keep, wanted.env, with_tail=True) for name in ("stdout", "stderr")}
     return TracedCommand(call, answer, trace, command_id, output)
 
 

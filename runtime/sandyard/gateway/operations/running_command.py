@@ -81,7 +81,10 @@ class TracedCommand(Command):
             ending: Fields = {"exit_code": event.code, "signal": event.signal, "timed_out": event.timed_out}
             if event.ran_out_of:
                 ending["ran_out_of"] = event.ran_out_of
-            self._record(ending, finished=not (self._muted or event.dropped_output))
+            if has_holes := self._muted or event.dropped_output:  # what came last may begin within a secret
+                for content in self._output.values():
+                    content.kept.tail.clear()
+            self._record(ending, finished=not has_holes)
         else:
             self._output[event.stream].add(event.data)
         return event

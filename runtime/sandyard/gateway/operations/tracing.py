@@ -19,7 +19,8 @@ from sandyard.guest.protocol import AgentError
 from sandyard.spec.units import KIB
 from sandyard.store.traces.events import COMMAND
 from sandyard.store.traces.feed import TraceFeed
-from sandyard.store.traces.masking import MaskedDigest, secrets_in, tokens_as_secrets
+from sandyard.store.traces.kept_output import KeptBytes
+from sandyard.store.traces.masking import LEAD_IN_BYTES, MaskedDigest, secrets_in, tokens_as_secrets
 from sandyard.store.workspaces.model import Workspace
 
 Fields = dict[str, object]
@@ -38,18 +39,16 @@ _digest_locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
 
 class TracedContent:
-    """What the trace keeps of a stream of bytes: its size, its digest, and its first `keep` bytes.
+    """What the trace keeps of a stream of bytes: its size, its digest, and the bytes in `kept`.
 
     Call `add` for each chunk, await `drain` between chunks, and await `finish` at the end.
     """
 
-    def __init__(self, values: Collection[str], lock: asyncio.Lock, keep: int, digest_up_to: float) -> None:
-        self.size = 0
-        self.head = bytearray()
+    def __init__(self, values: Collection[str], lock: asyncio.Lock, kept: KeptBytes, digest_up_to: float) -> None:
+        self.kept = kept
         self.sha256: str | None = None
         self._values = values
         self._lock = lock
-        self._keep = keep
         self._digest_up_to = digest_up_to
         self._digest: MaskedDigest | None = None
         self._waiting: list[bytes] = []
@@ -57,9 +56,12 @@ class TracedContent:
         self._job: asyncio.Task[None] | None = None
         self._is_finished = False
 
+    @property
+    def size(self) -> int:
+        return self.kept.size
+
     def add(self, chunk: bytes) -> None:
-        self.size += len(chunk)
-        self.head += chunk[: self._keep - len(self.head)]
+        self.kept.add(chunk)
         if self._wants_digest:
             self._waiting.append(chunk)
 
@@ -118,16 +120,24 @@ class TraceRecorder:
         self._workspace = workspace
         self._plain_env = plain_env
 
-    def content(self, keep: int, env: Mapping[str, str] | None = None, digest_up_to: float = math.inf) -> TracedContent:
+    def content(
+        self,
+        keep: int,
+        env: Mapping[str, str] | None = None,
+        digest_up_to: float = math.inf,
+        *,
+        with_tail: bool = False,
+    ) -> TracedContent:
         """Return a `TracedContent` that collects one stream, such as a command's output, for the trace.
 
-        It keeps the first `keep` bytes, and hashes the stream unless that is longer than `digest_up_to` bytes. The hash
+        It keeps what `KeptBytes` does, and hashes the stream unless that is longer than `digest_up_to` bytes. The hash
         is taken with the workspace's tokens and secret variables masked, and those in `env` too.
         """
         workspace = self._workspace
         values = tokens_as_secrets(workspace.token, workspace.traffic_token)
         values |= secrets_in(workspace.env, self._plain_env) | secrets_in(env or {}, self._plain_env)
-        return TracedContent(values, _digest_locks.setdefault(workspace.id, asyncio.Lock()), keep, digest_up_to)
+        lock = _digest_locks.setdefault(workspace.id, asyncio.Lock())
+        return TracedContent(values, lock, KeptBytes(keep, with_tail=with_tail), digest_up_to)
 
     def describe(self, name: str, content: TracedContent, *, finished: bool = True, partial_ok: bool = False) -> Fields:
         """Return an event's fields for a stream: `<name>_bytes`, and its digest and content where they are kept.
@@ -137,12 +147,19 @@ class TraceRecorder:
         fields: Fields = {f"{name}_bytes": content.size}
         if finished and content.sha256:
             fields[f"{name}_sha256"] = content.sha256
-        whole = finished and len(content.head) == content.size
-        wanted = content.head and (whole or partial_ok)
-        if wanted and self._feed.has_room_for_content(self._workspace.id, len(content.head)):
-            fields[f"{name}_base64"] = base64.b64encode(content.head).decode()
+        kept = content.kept
+        head, tail = (kept.head, kept.tail) if kept.has_gap else (kept.head + kept.tail, bytearray())
+        whole = finished and not kept.has_gap
+        wanted = head and (whole or partial_ok)
+        if wanted and self._feed.has_room_for_content(self._workspace.id, len(head) + len(tail)):
+            fields[f"{name}_base64"] = base64.b64encode(head).decode()
             if not whole:
                 fields[f"{name}_truncated"] = True
+            if tail:
+                fields[f"{name}_tail_base64"] = base64.b64encode(tail).decode()
+                fields[f"{name}_omitted"] = content.size - len(head) - len(tail) + LEAD_IN_BYTES
+            if tail and not finished:
+                fields[f"{name}_tail_truncated"] = True
         return fields
 
     def command(self, fields: Fields) -> str:

@@ -13,22 +13,26 @@ from multidict import MultiMapping
 from sandyard.gateway.agent import Agent
 from sandyard.gateway.errors import RefusalError, port_not_open
 from sandyard.gateway.forwarding import forward, transparent_session
+from sandyard.gateway.operations.tracing import TraceRecorder
 from sandyard.gateway.ports import access, code_interpreter
 from sandyard.gateway.ports.cookies import ParentCookieRemover, restrict_to_host
 from sandyard.gateway.ports.preflight import answer_preflight
+from sandyard.gateway.ports.recording import RecordedRequest
 from sandyard.gateway.ports.sent_cookies import SentCookies
 from sandyard.gateway.routing import RELAY_VERSION, RELAYED_HEADER, Target, origin_form
 from sandyard.gateway.service import Authorization
 from sandyard.gateway.store_cache import StoreCache
 from sandyard.gateway.tokens import check_team
 from sandyard.guest.protocol import AgentError, Dial
+from sandyard.store.traces.feed import TraceFeed
 
 
 class PortService:
     """The `Service` for every port but envd's. It passes requests on to the server that listens there."""
 
-    def __init__(self, cache: StoreCache, state_dir: Path) -> None:
+    def __init__(self, cache: StoreCache, feed: TraceFeed, state_dir: Path) -> None:
         self._cache = cache
+        self._feed = feed
         self._parent_cookies = ParentCookieRemover(SentCookies(state_dir / "sent-cookies.sqlite"))
 
     async def authorize(self, request: web.Request, target: Target) -> Authorization | web.Response:
@@ -59,11 +63,15 @@ class PortService:
         port, path = authorization.port, access.path_for_guest(request)
         headers = access.headers_for_guest(request, workspace, port)
         headers.update(code_interpreter.extra_headers(port, path, workspace, await self._cache.settings()))
-        return await _forward_to_port(request, agent, port, path, headers)
+        recorded = RecordedRequest(request, port)
+        with recorded.in_trace(TraceRecorder(self._feed, workspace)):
+            response = await _forward_to_port(request, agent, port, path, headers, recorded.observer)
+            recorded.note_status(response.status)  # the observer does not see a WebSocket that is declined
+            return response
 
 
 async def _forward_to_port(
-    request: web.Request, agent: Agent, port: int, path: str, headers: MultiMapping[str]
+    request: web.Request, agent: Agent, port: int, path: str, headers: MultiMapping[str], observer: aiohttp.TraceConfig
 ) -> web.StreamResponse:
     try:
         call, _ = await agent.open(Dial(port))
@@ -72,7 +80,7 @@ async def _forward_to_port(
             raise port_not_open(port) from error
         raise
     with closing(call):
-        async with transparent_session(_SingleSocketConnector(call.socket)) as session:
+        async with transparent_session(_SingleSocketConnector(call.socket), observer) as session:
             try:
                 return await forward(request, session, f"http://localhost:{port}{path}", headers, restrict_to_host)
             except aiohttp.ClientError as error:

@@ -11,15 +11,30 @@ from sandyard.host.traces.secret_values import SecretValues, has_lost_secrets
 from sandyard.host.traces.typed_lines import TypedLines
 from sandyard.spec.units import MIB
 from sandyard.store.traces import events as trace_events
-from sandyard.store.traces.events import CLOSING, COMMAND, DROPPED, EGRESS, NETWORK, NO_HASH, OPENING, RESTART, RESTORED
+from sandyard.store.traces.events import (
+    CLOSING,
+    COMMAND,
+    DROPPED,
+    EGRESS,
+    FORK,
+    NETWORK,
+    NO_HASH,
+    OPENING,
+    PORT,
+    PORT_LIMIT,
+    RESTART,
+    RESTORED,
+    SNAPSHOT,
+)
 from sandyard.store.traces.masking import Masker
 
-# Egress has an allowance of its own, or a guest could use the trace up and hide the commands that follow.
-MAX_EVENT_BYTES = {"sdk": 32 * MIB, "egress": 32 * MIB}
+# Egress and ports have allowances of their own, or a guest could use the trace up and hide the commands that follow.
+MAX_EVENT_BYTES = {"sdk": 32 * MIB, "egress": 32 * MIB, "port": 32 * MIB}
 MAX_CONTENT_BYTES = 32 * MIB
 
 _ENCODED = "_base64"
-_TEXT_CONTENT = ("stdout", "stderr")
+_TAILS = ("stdout_tail", "stderr_tail")
+_TEXT_CONTENT = ("stdout", "stderr", *_TAILS)
 
 
 class Chain(BaseModel):
@@ -33,6 +48,8 @@ class Chain(BaseModel):
     spent: dict[str, int] = Field(default_factory=lambda: {"sdk": 0, "egress": 0, "content": 0})
     is_restored: bool = False
     network_set_at: float = 0
+    last_checkpoint: str | None = None
+    has_port_limit: bool = False
     ending: Entry | None = None
 
 
@@ -54,16 +71,18 @@ class ChainWriter:
         for entry in entries:
             if entry.kind in CLOSING:
                 self._chain.ending = self._chain.ending or entry
-            elif entry.kind == RESTORED and self._chain.is_restored:
+            elif self._is_repeat(entry):
                 continue
-            elif entry.kind == NETWORK and entry.time <= self._chain.network_set_at:
-                continue  # a restarted agent has reported it again
+            elif entry.kind == PORT and self._chain.spent.get("port", 0) >= MAX_EVENT_BYTES["port"]:
+                self._note_port_limit(entry)
             elif reason := self._why_dropped(entry):
                 dropped[reason] += _count(entry)
             else:
                 self._chain.is_restored |= entry.kind == RESTORED
                 if entry.kind == NETWORK:
                     self._chain.network_set_at = entry.time
+                if entry.kind in (FORK, SNAPSHOT):
+                    self._chain.last_checkpoint = entry.fields["checkpoint"]
                 self._add(entry)
         for reason, count in dropped.items():
             self._seal(entries[-1].time, DROPPED, {"count": count, "reason": reason})
@@ -75,6 +94,20 @@ class ChainWriter:
         self._add_all(self._chain.typed.take_rest())
         self._seal(ending.time, ending.kind, {name: self._mask(value) for name, value in ending.fields.items()})
 
+    def _is_repeat(self, entry: Entry) -> bool:
+        """Return whether a restarted agent has reported something again."""
+        return (
+            (entry.kind == RESTORED and self._chain.is_restored)
+            or (entry.kind == NETWORK and entry.time <= self._chain.network_set_at)
+            or (entry.kind in (FORK, SNAPSHOT) and entry.fields["checkpoint"] == self._chain.last_checkpoint)
+        )
+
+    def _note_port_limit(self, entry: Entry) -> None:
+        """Say once that no more requests to ports are recorded. They are not `dropped`: a busy server is no fault."""
+        if not self._chain.has_port_limit:
+            self._chain.has_port_limit = True
+            self._seal(entry.time, PORT_LIMIT, {})
+
     def _why_dropped(self, entry: Entry) -> str | None:
         if entry.kind in (*OPENING, RESTORED, RESTART):
             return None
@@ -82,7 +115,7 @@ class ChainWriter:
             return "they came faster than they could be recorded"
         if self._chain.secrets.cannot_mask:
             return "the values to mask are too many, or were lost"
-        if self._chain.spent[allowance := _allowance(entry)] >= MAX_EVENT_BYTES[allowance]:
+        if self._chain.spent.get(allowance := _allowance(entry), 0) >= MAX_EVENT_BYTES[allowance]:
             return f"the limit for {allowance} events is reached"
         return None
 
@@ -98,7 +131,8 @@ class ChainWriter:
                 content_bytes += len(trace_events.to_json(text))
         self._seal(entry.time, entry.kind, fields)
         self._chain.spent["content"] += content_bytes
-        self._chain.spent[_allowance(entry)] += len(self.lines[-1]) - content_bytes
+        spent, allowance = self._chain.spent, _allowance(entry)
+        spent[allowance] = spent.get(allowance, 0) + len(self.lines[-1]) - content_bytes
         host, port = fields.get("host"), fields.get("port")
         if entry.kind == EGRESS and fields.get("allowed") is False and isinstance(host, str) and host:
             self.denied.append((host, port if isinstance(port, int) else None))
@@ -109,7 +143,8 @@ class ChainWriter:
         Output is always stored as text. A file must be exact, so it stays in base64 unless it is UTF-8.
         """
         raw = base64.b64decode(entry.fields[name + _ENCODED])
-        masked = self._masker.mask(raw, cut_short=bool(entry.fields.get(f"{name}_truncated")))
+        mask = self._masker.mask_tail if name in _TAILS else self._masker.mask
+        masked = mask(raw, cut_short=bool(entry.fields.get(f"{name}_truncated")))
         try:
             return name, masked.decode(errors="replace" if name in _TEXT_CONTENT else "strict")
         except UnicodeDecodeError:
@@ -144,4 +179,4 @@ def _count(entry: Entry) -> int:
 
 
 def _allowance(entry: Entry) -> str:
-    return "egress" if entry.kind == EGRESS else "sdk"
+    return entry.kind if entry.kind in (EGRESS, PORT) else "sdk"

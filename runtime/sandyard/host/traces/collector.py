@@ -31,16 +31,18 @@ from sandyard.store.traces.events import (
     CREATE,
     DROPPED,
     END,
+    FORK,
     NETWORK,
     OPENING,
     PAUSE,
     RESTART,
     RESTORED,
     RESUME,
+    SNAPSHOT,
 )
 from sandyard.store.traces.feed import TraceFeed
 from sandyard.store.traces.segments import chain_name, split_chain_name
-from sandyard.store.workspaces.model import Workspace
+from sandyard.store.workspaces.model import Capture, Workspace
 
 log = logging.getLogger(__name__)
 
@@ -139,6 +141,11 @@ class TraceCollector:
         fields = workspace.restart.model_dump(include={"reason", "count"}) | {"memory_lost": True}
         self._feed.emit(workspace.id, RESTART, fields)
 
+    def note_checkpoint(self, workspace: Workspace, capture: Capture, began_at: float) -> None:
+        """Trace that a fork's or a snapshot's checkpoint was taken. Safe to repeat."""
+        if capture.kind in (FORK, SNAPSHOT) and not capture.is_for_changes:
+            self._feed.emit(workspace.id, capture.kind, {"checkpoint": capture.id}, at=began_at)
+
     def note_secrets(self, workspace: Workspace, checkpoint_id: str) -> None:
         """Save the values that a workspace's trace masks, for whatever starts from the checkpoint. Safe to repeat."""
         with self._feeds_lock:
@@ -182,6 +189,8 @@ class TraceCollector:
                     "tokens": [workspace.token, workspace.traffic_token],
                     **({"plain_env": settings.plain_env} if settings.plain_env else {}),
                 }
+                if workspace.parent and not workspace.generation:
+                    fields["parent"] = workspace.parent
                 if workspace.is_resized:
                     fields["size"] = {"cpus": workspace.cpus, "memory_mib": workspace.memory_mib}
                 if workspace.rollback and workspace.generation:

@@ -55,15 +55,18 @@ class CheckpointHandler:
             return
         if is_evacuating and capture.memory and self.driver.fingerprint:
             capture, later = capture.model_copy(update={"memory": False}), Capture(kind="pause")
+        began_at = time.time()
         try:
             if not self.cache.has(snapshot):
                 if capture.kind != "fork" and not is_evacuating:  # those two cannot wait, and a fork wants its cache
                     self.driver.shrink(record.id, memory=capture.memory)
+                began_at = time.time()
                 self._write_snapshot(record, capture)
         except Exception as error:
             self.driver.thaw(record.id)
             self.store.pauses.capture_failed(record, capture, describe(error))
             raise
+        self.traces.note_checkpoint(record, capture, began_at)
         self.traces.note_secrets(record, capture.id)  # first, as a fork that waits for the checkpoint may start now
         self.store.checkpoints.add(self._checkpoint_record(record, capture))
         if later:

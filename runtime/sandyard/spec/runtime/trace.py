@@ -17,7 +17,8 @@ ARCHIVE_PREFIX = TRACES_PREFIX + "workspaces/"
 # Hosts upload every five seconds, so a trace that has just begun or ended is worth waiting this long for.
 UPLOAD_SECONDS = 20
 
-MAX_KEPT_OUTPUT = 64 * KIB
+MAX_KEPT_OUTPUT = 64 * KIB  # from its start
+MAX_KEPT_TAIL = 32 * KIB
 MAX_KEPT_FILE = 256 * KIB
 MAX_DIGESTED_FILE = 16 * MIB  # masking and hashing cost about as much as all the rest of a transfer
 

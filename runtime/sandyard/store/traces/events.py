@@ -12,7 +12,8 @@ from sandyard.spec.base import StoredRecord
 CREATE, END, DROPPED, COMMAND, EGRESS = "create", "end", "dropped", "command", "egress"
 RESUME, RESTORED, PAUSE, RESTART = "resume", "restored", "pause", "restart"
 FILE_WRITE, STDIN, NETWORK, COMMAND_EXIT = "file_write", "stdin", "network", "command_exit"
-FORK, SNAPSHOT, PORT, MCP_CALL = "fork", "snapshot", "port", "mcp_call"
+FORK, SNAPSHOT = "fork", "snapshot"
+PORT, PORT_LIMIT, MCP_CALL = "port", "port_limit", "mcp_call"
 # Each generation of a workspace has a chain of its own, as its host cannot read what earlier hosts wrote.
 OPENING, CLOSING = (CREATE, RESUME), (END, PAUSE)
 NO_HASH = "0" * 64

@@ -7,9 +7,10 @@ import math
 import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
 from urllib.parse import quote, quote_plus
 
-from sandyard.spec.units import MIB
+from sandyard.spec.units import KIB, MIB
 from sandyard.store.traces import shapes
 from sandyard.store.traces.search import TooCostlyError, ValueSearch
 
@@ -19,7 +20,10 @@ Secrets = dict[str, str]  # each value, with the name that its mask shows
 UNNAMED_MASK = "[masked]"
 ANY_MASK = re.compile(r"\[masked(?::([\w-]+))?\]")
 SHORTEST_SECRET = 8
+# How much is read before a stream's tail, to recognise the secrets that reach into it. It is not stored.
+LEAD_IN_BYTES = 16 * KIB
 
+_TOO_MANY = b"[masked:too-many-values]"
 _SHORTEST_LINE = 16
 _LONG_TEXT = 200
 _NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
@@ -68,15 +72,35 @@ class Masker:
         if len(data) < SHORTEST_SECRET and not cut_short:
             return data
         try:
-            known = [
-                (start, end, self._names[value])
-                for start, end, value in self._search.matches(data, cut_short=cut_short)
-            ]
-            shaped = shapes.find(data)
-            spans = [(start, end, self._mask_for(name)) for start, end, name in known + shaped]
+            return _replace(data, self._spans(data, cut_short), 0, len(data))[0]
         except TooCostlyError:
-            return b"[masked:too-many-values]"
-        return _replace(data, spans, 0, len(data))[0]
+            return _TOO_MANY
+
+    def mask_tail(self, data: bytes, *, cut_short: bool = False) -> bytes:
+        """Mask the last part of a stream, and return it without its first `LEAD_IN_BYTES`.
+
+        A secret that reaches past the lead-in either starts within it, or is so long that its end is recognised.
+        """
+        try:
+            ends = self._long_values_reversed.matches(data[::-1], cut_short=True)
+            begun = [(0, len(data) - start, self._names[value[::-1]]) for start, end, value in ends if end == len(data)]
+            spans = self._spans(data, cut_short, begun + shapes.find_ends(data))
+        except TooCostlyError:
+            return _TOO_MANY
+        reaching = [(max(start, LEAD_IN_BYTES), end, mask) for start, end, mask in spans if end > LEAD_IN_BYTES]
+        return _replace(data, reaching, LEAD_IN_BYTES, len(data))[0]
+
+    @cached_property
+    def _long_values_reversed(self) -> ValueSearch:
+        return ValueSearch([value[::-1] for value in self._names if len(value) > LEAD_IN_BYTES], _TEXT_ALLOWANCE)
+
+    def _spans(
+        self, data: bytes, cut_short: bool, more: Iterable[tuple[int, int, str]] = ()
+    ) -> list[tuple[int, int, bytes]]:
+        """Return the start, end and mask of each secret in the data, and of the named spans in `more`."""
+        matches = self._search.matches(data, cut_short=cut_short)
+        known = [(start, end, self._names[value]) for start, end, value in matches]
+        return [(start, end, self._mask_for(name)) for start, end, name in (*known, *shapes.find(data), *more)]
 
     def _mask_for(self, name: str) -> bytes:
         """Return the mask that shows a variable's name.

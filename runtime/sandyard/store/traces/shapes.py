@@ -31,6 +31,12 @@ _SHAPES = [
     ("password", re.compile(rb"://[^\s/:@]{1,100}:([^\s/@${<]{4,200})@")),
 ]
 
+# What is left of a very long secret at the start of a text that was cut from a longer one.
+_ENDS = [
+    ("private-key", re.compile(rb"(?:[^-]++|-(?!----))*+-----END [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----")),
+    ("long-word", re.compile(rb"[\w.~+/=-]++")),
+]
+
 # How the name of a variable or a setting that holds a secret ends, in lower case.
 _KEYWORDS = [
     re.compile(word + rb"(?=\\?[\"']?[ \t]{0,8}[:=])")
@@ -73,6 +79,11 @@ def find(data: bytes) -> list[tuple[int, int, str]]:
                 found.append((*value.span(value.lastindex or 0), "secret"))
                 position = value.end()
     return found
+
+
+def find_ends(data: bytes) -> list[tuple[int, int, str]]:
+    """Return, as `find` does, what may be the end of a secret that began before the data."""
+    return [(*match.span(), name) for name, pattern in _ENDS if (match := pattern.match(data))]
 
 
 def is_secret_file(path: str) -> bool:
