@@ -11,6 +11,7 @@ from sandyard.gateway import ready_waiter, server
 from sandyard.guest import protocol
 from sandyard.spec.runtime.host import GATEWAY_HEALTH_PATH
 from sandyard.store.workspaces.model import Workspace
+from sandyard.store.workspaces.requests import RequestFiles
 from tests.support.host.gateways import SH
 from tests.support.host.guest_agent import running_agent
 from tests.support.waiting import eventually
@@ -76,6 +77,38 @@ def test_a_request_waits_until_the_record_says_running(gateways, via, reads, sta
         gateways.change(record, state="running")
         assert result.result().stdout == "up\n"
     assert (record.id in gateways.woken) == (state == "paused")
+
+
+def test_a_sleeping_workspace_is_running_to_its_client_until_its_timeout(gateways, via):
+    record = gateways.add(state="paused", is_asleep=True)
+    box = gateways.sandbox(record, via)
+    assert box.is_running() is True
+    assert record.id not in gateways.woken
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(box.commands.run, "echo up", **SH)
+        eventually(lambda: record.id in gateways.woken, interval=0.01)
+        gateways.change(record, state="running", is_asleep=False)
+        assert result.result().stdout == "up\n"
+    assert gateways.sandbox(gateways.add(state="paused", is_asleep=True, ends_at=1.0)).is_running() is False
+
+
+def test_a_request_and_the_pause_of_an_idle_workspace_each_see_the_other(gateways, via, reads, tmp_path):
+    record, requests = gateways.add(), RequestFiles(gateways.owner)
+    box = gateways.sandbox(record, via)
+    command = box.commands.run("cat", background=True, stdin=True, **SH)
+    asked_at = time.time()
+    assert requests.last_request_at(record.id) >= asked_at, "its stream is open"
+    command.kill()
+
+    requests.mark(record.id)
+    reads.clear()
+    with ThreadPoolExecutor() as pool:
+        result = pool.submit(box.commands.run, f"echo up | tee {tmp_path}/ran", **SH)
+        eventually(lambda: reads.count(record.id) >= 3, interval=0.01)
+        assert not (tmp_path / "ran").exists()
+        requests.unmark(record.id)
+        assert result.result().stdout == "up\n"
+    eventually(lambda: asked_at - 1 < requests.last_request_at(record.id) < time.time() - 0.05)
 
 
 def test_only_a_request_with_a_token_wakes_a_workspace(gateways):

@@ -25,6 +25,7 @@ from sandyard.spec.runtime.envd import ENVD_PORT
 from sandyard.spec.runtime.host import GATEWAY, GATEWAY_HEALTH_PATH, GATEWAY_PORT, Machine
 from sandyard.store.connect import Store
 from sandyard.store.traces.feed import TraceFeed
+from sandyard.store.workspaces.requests import RequestFiles
 
 MAX_REQUESTS = 256  # at once, in each worker, for each workspace and service
 IDLE_SECONDS = 4100  # above an ALB's longest idle timeout: it answers 502 if its target closes a connection first
@@ -42,6 +43,7 @@ class Gateway:
         feed = TraceFeed(machine, GATEWAY)
         self._envd = EnvdService(cache, feed)
         self._ports = PortService(cache, feed, machine.state_dir(GATEWAY))
+        self._requests = RequestFiles(machine)
         self._in_flight: Counter[tuple[str, Service]] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
@@ -65,8 +67,10 @@ class Gateway:
                     if (response := await self._relay.send(request, waiter)) is not None:
                         return response
                     continue
-                with self._limited(target.workspace_id, service):
-                    if agent := await waiter.reach_agent():
+                with self._limited(target.workspace_id, service), self._requests.serving(workspace.id) as may_enter:
+                    if not may_enter:
+                        await waiter.wait_for_pause()
+                    elif agent := await waiter.reach_agent():
                         return await _serve(service, request, authorization, agent, waiter)
         except (RefusalError, AgentError) as error:
             return await connect_rpc.refuse(request, RefusalError.of(error))

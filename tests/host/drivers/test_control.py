@@ -1,15 +1,24 @@
 """What the host measures of a machine, and how it freezes one under pressure."""
 
+import os
+import shutil
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
 from sandyard.guest import client
 from sandyard.guest.protocol import AgentError
+from sandyard.host import capacity
 from sandyard.host.drivers.linux import cgroups
-from sandyard.spec.units import MIB
+from sandyard.host.overcommit.pressure import Limits, PressureGuard
+from sandyard.spec.units import GIB, MIB
 from tests.support.host.driver_rig import CONTAINER, REAL, only
 from tests.support.host.machine import base_image
+from tests.support.waiting import eventually
 
 
 def control(rig, name, *arguments):
@@ -83,3 +92,32 @@ def test_an_idle_microvm_of_2_gib_holds_little_of_it(rig):
     held = {name: each.memory / MIB for name, each in control(rig, "usage").items()}
     print(f"\nAn idle 2 GiB microVM holds {held[restored]:.0f} MiB restored, and {held[booted]:.0f} MiB booted")
     assert held[restored] <= 160
+
+
+class RemoteControl:
+    def __init__(self, rig):
+        self._rig = rig
+
+    def __getattr__(self, name):
+        return partial(control, self._rig, name)
+
+
+@only(CONTAINER)
+def test_writers_are_frozen_before_they_fill_the_volume_and_go_on_once_there_is_room(rig, monkeypatch):
+    """Four write 160 MiB each to a volume that has 512 MiB free, and that the guard takes for one of 2 GiB."""
+    volume, names = rig.host.path(rig.host.machine.data_dir), [rig.start() for _ in range(4)]
+    monkeypatch.setattr(capacity, "volume_bytes", lambda _: 2 * GIB)
+    guard = PressureGuard(SimpleNamespace(control=RemoteControl(rig), fingerprint=None), volume)
+    guard.limits = Limits(has_disk=True)
+    write = "for _ in $(seq 40); do head -c 4M /dev/zero; sleep 0.02; done > file && sync file && stat -c %s file"
+
+    with ThreadPoolExecutor(4) as threads:
+        with tempfile.TemporaryFile(dir=volume) as filler:
+            os.posix_fallocate(filler.fileno(), 0, shutil.disk_usage(volume).free - 512 * MIB)
+            writers = [threads.submit(rig.output, name, write) for name in names]
+            eventually(lambda: guard.check() or control(rig, "held") == set(names), interval=0.1)
+            rig.host.run("sh", "-c", f"sync -f {rig.host.machine.run_dir}/cells/*/root")
+            assert shutil.disk_usage(volume).free > 64 * MIB
+            assert not all(writer.done() for writer in writers)
+        eventually(lambda: guard.check() or guard.pressure is None, interval=0.1)
+        assert [writer.result() for writer in writers] == [str(160 * MIB)] * 4

@@ -58,7 +58,8 @@ class CheckpointHandler:
         began_at = time.time()
         try:
             if not self.cache.has(snapshot):
-                if capture.kind != "fork" and not is_evacuating:  # those two cannot wait, and a fork wants its cache
+                is_urgent = is_evacuating or (capture.needs_memory and record.is_moving)
+                if capture.kind != "fork" and not is_urgent:  # a fork cannot wait either, and wants its cache
                     self.driver.shrink(record.id, memory=capture.memory)
                 began_at = time.time()
                 self._write_snapshot(record, capture)
@@ -156,7 +157,7 @@ class CheckpointHandler:
         try:
             self._draft(record, capture, capture.memory)
         except Exception:
-            if capture.id == record.last_capture or not capture.memory:
+            if capture.id == record.last_capture or capture.needs_memory or not capture.memory:
                 raise
             log.exception("workspace %s is paused without its memory", record.id)
             self._draft(record, capture, memory=False)
