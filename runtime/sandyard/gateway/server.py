@@ -6,13 +6,15 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, contextmanager
 from ctypes import c_double
 
-from aiohttp import web
+from aiohttp import hdrs, web
 
 from sandyard.gateway import forwarding
 from sandyard.gateway.agent import Agent
 from sandyard.gateway.envd import connect_rpc
 from sandyard.gateway.envd.service import EnvdService, allow_any_origin
 from sandyard.gateway.errors import RefusalError, invalid
+from sandyard.gateway.ports.origins import isolate_foreign_reply, refuse_foreign_service_worker
+from sandyard.gateway.ports.preflight import answer_unnamed_preflight
 from sandyard.gateway.ports.service import PortService
 from sandyard.gateway.ready_waiter import ReadyWaiter
 from sandyard.gateway.relay import Relay
@@ -49,9 +51,10 @@ class Gateway:
     async def handle(self, request: web.Request) -> web.StreamResponse:
         """Answer one request, or refuse it in the form that its client understands."""
         try:
+            refuse_foreign_service_worker(request)
             target = find_target(request)
             if target is None:
-                return await self._health_check(request)
+                return await self._answer_unnamed(request)
             service: Service = self._envd if target.port == ENVD_PORT else self._ports
 
             authorization = await service.authorize(request, target)
@@ -75,8 +78,10 @@ class Gateway:
         except (RefusalError, AgentError) as error:
             return await connect_rpc.refuse(request, RefusalError.of(error))
 
-    async def _health_check(self, request: web.Request) -> web.Response:
-        """Answer the load balancer's health check, which is the only request that names no workspace."""
+    async def _answer_unnamed(self, request: web.Request) -> web.Response:
+        """Answer a request that names no workspace: the load balancer's health check, or a browser's preflight."""
+        if request.method == hdrs.METH_OPTIONS:
+            return answer_unnamed_preflight()
         if request.path != GATEWAY_HEALTH_PATH:
             raise invalid(f"name a workspace, as the host <port>-<id>.<domain> or in the {ID_HEADER} header")
         if self._tracker.is_leaving:
@@ -127,7 +132,7 @@ async def serving(
         gateway = Gateway(machine, cache, Relay(peers, port, tracker), tracker)
         app = web.Application()
         app.router.add_route("*", r"/{path:[\s\S]*}", gateway.handle)
-        app.on_response_prepare.append(allow_any_origin)
+        app.on_response_prepare.extend([allow_any_origin, isolate_foreign_reply])
         runner = web.AppRunner(
             app,
             access_log=None,  # URLs can contain tokens

@@ -31,3 +31,12 @@ def answer_preflight(request: web.Request, target: Target) -> web.Response | Non
     if page is None or page.workspace_id == target.workspace_id:
         response.headers[hdrs.ACCESS_CONTROL_ALLOW_CREDENTIALS] = "true"
     return response
+
+
+def answer_unnamed_preflight() -> web.Response:
+    """Allow a request that will name its workspace in headers, which a preflight leaves out. It may have no cookies.
+
+    This is how the console reaches a workspace through CloudFront.
+    """
+    headers = {**dict.fromkeys(_REPEATED.values(), "*"), hdrs.ACCESS_CONTROL_MAX_AGE: "7200"}
+    return web.Response(status=204, headers=headers)

@@ -38,6 +38,7 @@ class WatchedRun extends EventTarget {
     const run = await get(path`/runs/${this.id}`, {}, this.signal);
     const ifGone = (error) => (error.status === 404 ? null : Promise.reject(error));
     this.workspace = run.state === "ended" ? null : await get(path`/sandboxes/${this.id}`, {}, this.signal).catch(ifGone);
+    run.state = this.workspace?.state ?? run.state; // the later of the two
     const hasChanged = run.state !== this.run?.state;
     this.run = run;
     this.dispatchEvent(new Event("refresh"));
