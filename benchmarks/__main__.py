@@ -13,6 +13,7 @@ NAMES = (
     "checkpoints",
     "egress",
     "snapshots",
+    "on_demand",
     "changes",
     "images",
     "templates",

@@ -11,6 +11,7 @@ from pathlib import Path
 from sandyard.base_files.cache import cached
 from sandyard.base_files.programs import debian_tree
 from sandyard.local import cgroups
+from sandyard.local.linux import in_network
 from tests.support.host.machine import CACHE_DIR, debian_mirror
 
 IMAGE = "baseline"
@@ -30,7 +31,8 @@ exec dockerd --host unix:///run/shared/socket --iptables=false --ip6tables=false
 class Docker:
     """The `docker` command, connected to the benchmark's own engine."""
 
-    def __init__(self, tree: Path, shared: Path) -> None:
+    def __init__(self, tree: Path, shared: Path, pid: int) -> None:
+        self._pid = pid
         (loader,) = tree.glob("usr/lib/*-linux-gnu/ld-linux-*")
         program: list[str | Path] = [loader, "--library-path", loader.parent, tree / "usr/bin/docker"]
         self._command: list[str | Path] = [*program, "--host", f"unix://{shared}/socket", "--config", shared / "config"]
@@ -41,22 +43,30 @@ class Docker:
         """Run a docker command, such as `docker("run", "--rm", "--network", "none", IMAGE, "true")`."""
         return subprocess.check_output([*self._command, *arguments], env={}, text=True, stderr=subprocess.PIPE).strip()
 
+    @contextmanager
+    def network(self) -> Iterator[None]:
+        """Enter the engine's network in this thread. It has only a loopback, from which the engine can pull."""
+        with open(f"/proc/{self._pid}/ns/net") as namespace, in_network(namespace.fileno()):
+            subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+            yield
+
 
 @contextmanager
-def docker_engine(root_filesystem: Path) -> Iterator[Docker]:
-    """Run a Docker engine with the archive loaded as `IMAGE`. Like the local stack's, its data is temporary."""
+def docker_engine(root_filesystem: Path | None = None) -> Iterator[Docker]:
+    """Run a Docker engine with any archive loaded as `IMAGE`. Like the local stack's, its data is temporary."""
     tree, cgroup = _install(), f"sandyard-{os.getpid()}-docker"
     confined = ["setpriv", "--pdeathsig=KILL", "unshare", "--mount", "--net", "--pid", "--ipc", "--uts", "--kill-child"]
     with tempfile.TemporaryDirectory() as scratch, open(log := Path(scratch, "log"), "w") as output:
         argv = [*confined, "sh", "-ec", _BOOT, "boot", str(tree), scratch, cgroup]
         engine = subprocess.Popen(argv, stdout=output, stderr=output, env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"})
         try:
-            docker, deadline = Docker(tree, Path(scratch)), time.monotonic() + _START_SECONDS
+            docker, deadline = Docker(tree, Path(scratch), engine.pid), time.monotonic() + _START_SECONDS
             while not _answers(docker):
                 if engine.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError(f"Docker did not start:\n{log.read_text()[-2000:]}")
                 time.sleep(0.2)
-            docker("import", root_filesystem, IMAGE)
+            if root_filesystem:
+                docker("import", root_filesystem, IMAGE)
             yield docker
         finally:
             engine.kill()

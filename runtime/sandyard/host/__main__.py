@@ -14,6 +14,7 @@ from sandyard.host.images.builder import ImageBuilder
 from sandyard.host.images.fetcher import ImageFetcher
 from sandyard.host.shared_base_files import SharedBaseFiles
 from sandyard.host.snapshot_cache import SnapshotCache
+from sandyard.host.snapshot_cache.fetcher import FetcherProcesses
 from sandyard.host.snapshot_cache.upload_worker import UploadWorkers
 from sandyard.host.startup.starter import WorkspaceStarter
 from sandyard.host.startup.trust import authorities_to_trust
@@ -32,7 +33,7 @@ def main() -> None:
     base_files = SharedBaseFiles(config.driver, machine, store)
     threading.Thread(target=base_files.keep_fresh, name="base-files", daemon=True).start()
     driver = make_driver(config.driver, machine, base_files)
-    cache = SnapshotCache(machine, store, UploadWorkers(config))
+    cache = SnapshotCache(machine, store, UploadWorkers(config), FetcherProcesses(store, machine))
     trusted_ca = partial(authorities_to_trust, machine, store)
     starter = WorkspaceStarter(machine, driver, cache, trusted_ca, lambda: store.settings.current().debian_mirror)
     fetcher = ImageFetcher(machine, store, driver, cache, starter)

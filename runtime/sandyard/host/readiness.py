@@ -25,10 +25,11 @@ _OPENING = "opening the driver"
 
 @dataclass(frozen=True)
 class ReadyVersion:
-    """An image version that is on this host: its build, and the snapshot that its workspaces start from."""
+    """An image version that this host can start: its build, and the snapshot that its workspaces start from."""
 
     build: Build
     snapshot: str
+    is_whole: bool = False  # its download is known to have ended, which a warm pool waits for
 
 
 class Readiness:
@@ -51,7 +52,7 @@ class Readiness:
         self._driver = driver
         self._fetcher = fetcher
         self._jobs = Jobs(on_change, retry_after=RETRY_SECONDS)
-        self._threads = ThreadPoolExecutor(2, "prepare")
+        self._threads = ThreadPoolExecutor(16, "prepare")
         self.is_open = False  # the driver knows its workspaces
         self.health: Health = "preparing"
         self.problem: str | None = None
@@ -73,7 +74,7 @@ class Readiness:
                 self._jobs.start(name, self._threads, partial(self._add_version, name))
 
     def fetch(self, version_name: str) -> ReadyVersion:
-        """Return a version, downloading it first if this host does not have it. Blocks meanwhile."""
+        """Return a version once workspaces can start from it, which is before its download has ended."""
         if ready := self.versions.get(version_name):
             return ready
         build = self.build_of(version_name)
@@ -113,8 +114,10 @@ class Readiness:
 
     def _add_version(self, version_name: str) -> None:
         try:
-            self.versions[version_name] = self.fetch(version_name)
+            self.versions[version_name] = ready = self.fetch(version_name)
+            self.versions[version_name] = ReadyVersion(ready.build, self._fetcher.download(ready.snapshot), True)
         except Exception as error:
+            self.versions.pop(version_name, None)
             self.note_start(version_name, error)
             raise
         self.note_start(version_name, None)

@@ -237,7 +237,7 @@ class Reconciler:
             return
         warming = Counter(self._warming.values())
         for name, ready in list(self._readiness.versions.items()):
-            if time.monotonic() < self._refill_after.get(name, 0):
+            if not ready.is_whole or time.monotonic() < self._refill_after.get(name, 0):
                 continue
             missing = min(pool_target(host, name) - warm[name], REFILLS_PER_VERSION) - warming[name]
             for _ in range(missing):

@@ -13,10 +13,12 @@ from sandyard.spec.runtime.host import Machine
 @pytest.fixture
 def host(tmp_path, monkeypatch):
     """Three workspaces on a clock of their own. `watch` gives those that are found at fault in that time."""
-    host = SimpleNamespace(now=0.0, silent=set(), write_seconds=0)
+    host = SimpleNamespace(now=0.0, silent=set(), write_seconds=0, is_downloading=False)
     dog = Watchdog(Machine(instance_id="i-1", address="", ami="", data_dir=tmp_path))
     console = SimpleNamespace(drain=lambda: None, explain=str)
-    slot = SimpleNamespace(frozen=tmp_path / "no", console=console, cgroup=SimpleNamespace(is_populated=lambda: True))
+    on_demand = SimpleNamespace(has_died=lambda: False, has_waited=lambda _: host.is_downloading)
+    slot = SimpleNamespace(frozen=tmp_path / "no", run_dir=tmp_path, console=console, on_demand=on_demand)
+    slot.cgroup = SimpleNamespace(is_populated=lambda: True)
 
     def ping(socket, _seconds):
         if socket.name in host.silent:
@@ -54,3 +56,11 @@ def test_silence_does_not_count_while_the_volume_is_stalled(host):
     assert host.watch(3600) == set()
     host.write_seconds = 0
     assert (host.watch(SILENCE_TIMEOUT_SECONDS), host.watch(20)) == (set(), {"a"})
+
+
+def test_time_spent_waiting_for_a_download_does_not_count(host):
+    host.silent, host.is_downloading = {"a"}, True
+    assert host.watch(20 * SILENCE_TIMEOUT_SECONDS) == set()
+    host.is_downloading = False
+    assert host.watch(SILENCE_TIMEOUT_SECONDS - 10) == set()
+    assert host.watch(30) == {"a"}

@@ -176,6 +176,9 @@ class SimulatedMachine:
         self._fetch(snapshot := f"images/{name}/{version}")
         return snapshot
 
+    def download(self, snapshot):
+        return snapshot
+
     def start(self, workspace_id, _spec, snapshot, memory=True):
         self._fetch(snapshot)
         # A checkpoint of a real size can take longer to resume than its caller's time-out.

@@ -110,6 +110,9 @@ class TextMachines:
         with self.cache.using(f"images/{name}/{version}"):
             return f"images/{name}/{version}"
 
+    def download(self, snapshot_id):
+        return snapshot_id
+
     def start(self, workspace_id, spec, snapshot_id, memory=True, rescued=None):
         if rescued:
             with self.cache.using(rescued) as folder:

@@ -15,6 +15,7 @@ from tests.support.firecracker_stand_in.seccomp import install_filter
 from tests.support.firecracker_stand_in.vmm import Vmm, run_config_file, serve
 
 _NEW_MOUNTS, _NEW_PIDS = 0x20000, 0x20000000
+_SLAVE_RECURSIVELY = 0x84000
 _libc = ctypes.CDLL(None)
 
 
@@ -69,6 +70,7 @@ def main(agent_command, *arguments):
     if os.fork():
         os._exit(0)
     assert _libc.unshare(_NEW_MOUNTS) == 0
+    assert _libc.mount(None, b"/", None, ctypes.c_ulong(_SLAVE_RECURSIVELY), None) == 0
     subprocess.run(["mount", "-t", "proc", "proc", "/proc"], check=True)
     install_filter(allows_everything=(options.exec_file.parent / DEBUG_BUILD).exists())
     return serve(vmm)

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Protocol
 
 from sandyard.host.drivers.control import Control
+from sandyard.host.on_demand.source import Source
 from sandyard.spec.image.model import ImageSpec
 
 ROOT_DRIVE = "root.ext4"
@@ -43,7 +44,7 @@ class Driver(Protocol):
         workspace_id: str,
         image: ImageSpec,
         trusted_ca: str | None,
-        source: Path,
+        source: Path | Source,
         memory: bool = True,
         rescued: Path | None = None,
         attached: Path | None = None,
@@ -52,7 +53,8 @@ class Driver(Protocol):
 
         Otherwise its disk was booted, as it always is without `memory`. On return the workspace has its own identity,
         `Machine.agent_socket` and `Machine.address_link`, and the snapshot may be removed. A failed start leaves
-        nothing behind.
+        nothing behind. If `source` is not a folder, the snapshot is read on demand, and its drive must have the image's
+        size. A capture or a reboot of that workspace then waits for the snapshot's download.
 
         `rescued` is another snapshot, a copy of whose disk is mounted at `RESCUE_MOUNT`. No capture includes that. Or
         else `attached` is a file on `Machine.data_dir`, which root can read and write as `ATTACHED_DRIVE`.

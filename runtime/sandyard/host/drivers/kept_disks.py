@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from sandyard.host.drivers.base import ROOT_DRIVE
+from sandyard.host.drivers.on_demand import FOLDER, OnDemandFiles
 from sandyard.spec.runtime.host import Machine
 
 
@@ -33,8 +34,17 @@ class KeptDisks:
         return self._reasons.copy()
 
     def folder(self, workspace_id: str) -> Path:
-        """Return the folder with a workspace's disk. It is laid out as a snapshot without memory."""
+        """Return the folder with a workspace's disk. Once whole, it is a snapshot without memory."""
         return self._root / workspace_id
+
+    def beneath(self, workspace_id: str) -> OnDemandFiles:
+        """Return the snapshot beneath a disk. It exists if the disk has only the writes of a start on demand."""
+        return OnDemandFiles(self.folder(workspace_id) / FOLDER)
+
+    def make_whole(self, workspace_id: str) -> Path:
+        """Return `folder` for a stopped workspace, once its disk depends on no snapshot. That may take a download."""
+        self.beneath(workspace_id).merge_into(self.folder(workspace_id) / ROOT_DRIVE)
+        return self.folder(workspace_id)
 
     def keep(self, workspace_id: str, drive: Path) -> None:
         """Link `drive` as the workspace's disk, replacing any earlier one atomically."""

@@ -21,6 +21,7 @@ from sandyard.host.drivers.watchdog import Watchdog
 from sandyard.host.drivers.workspace_slots import SlotPool, WorkspaceSlot
 from sandyard.host.keyed_lock import KeyedLock
 from sandyard.host.network import firewall
+from sandyard.host.on_demand.source import Source
 from sandyard.spec.image.model import ImageSpec, Resources
 from sandyard.spec.runtime.host import Machine
 
@@ -125,14 +126,14 @@ class BaseDriver(ABC):
         workspace_id: str,
         image: ImageSpec,
         trusted_ca: str | None,
-        source: Path,
+        source: Path | Source,
         memory: bool = True,
         rescued: Path | None = None,
         attached: Path | None = None,
     ) -> bool:
         if not _WORKSPACE_ID.fullmatch(workspace_id):
             raise DriverError(f"a workspace's id is up to 63 letters, digits and hyphens, not {workspace_id!r}")
-        if not (source / ROOT_DRIVE).exists():
+        if isinstance(source, Path) and not (source / ROOT_DRIVE).exists():
             raise DriverError(f"the snapshot {source} has no {ROOT_DRIVE}")
         with self._locks.lock(workspace_id):
             if self._assignments.get(workspace_id):
@@ -149,7 +150,7 @@ class BaseDriver(ABC):
         with self._locks.lock(workspace_id):
             if workspace_id not in self.stopped():
                 raise DriverError(f"workspace {workspace_id} has not stopped")
-            self._start_machine(workspace_id, image, trusted_ca, self._kept.folder(workspace_id), False, None)
+            self._start_machine(workspace_id, image, trusted_ca, self._kept.make_whole(workspace_id), False, None)
 
     def shrink(self, workspace_id: str, *, memory: bool) -> None:
         with self._locks.lock(workspace_id):
@@ -162,6 +163,8 @@ class BaseDriver(ABC):
 
     @as_driver_errors()
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
+        if (beneath := self._kept.beneath(workspace_id)).exists():
+            beneath.wait_for(beneath.source().files if memory else [ROOT_DRIVE])  # while the workspace still runs
         with self._locks.lock(workspace_id):
             if slot := self._assignments.get(workspace_id):
                 try:
@@ -173,7 +176,7 @@ class BaseDriver(ABC):
                     self._halt(workspace_id, slot, f"it could not be frozen for a checkpoint: {error}")
             if not force or workspace_id not in self.stopped():
                 raise DriverError(f"workspace {workspace_id} is not running")
-            disks.reflink(self._kept.folder(workspace_id) / ROOT_DRIVE, into / ROOT_DRIVE)
+            disks.reflink(self._kept.make_whole(workspace_id) / ROOT_DRIVE, into / ROOT_DRIVE)
 
     def seal(self, snapshot: Path) -> None:  # noqa: B027 - a snapshot without memory has no hashes of its own
         pass
@@ -220,7 +223,7 @@ class BaseDriver(ABC):
         workspace_id: str,
         image: ImageSpec,
         trusted_ca: str | None,
-        source: Path,
+        source: Path | Source,
         memory: bool,
         rescued: Path | None,
         attached: Path | None = None,
@@ -234,6 +237,8 @@ class BaseDriver(ABC):
                 disks.reflink(rescued / ROOT_DRIVE, slot.rescue_drive)
             if attached:
                 slot.attached_drive.hardlink_to(attached)
+            if isinstance(source, Source):
+                source = slot.on_demand.start(self._kept.beneath(workspace_id).create(source))
             restored = self._launch(slot, image.resources, source, setup, memory)
             slot.cgroup.limit_io(self.machine.data_dir, disks.IO_LIMIT)
             slot.network.close_namespaces()
@@ -269,10 +274,13 @@ class BaseDriver(ABC):
                 if save_memory:
                     save_memory()
                 disks.reflink(slot.drive, into / ROOT_DRIVE)
+                written = slot.on_demand.files.written() if slot.on_demand.is_used else None
                 if resume:
                     slot.frozen.unlink(missing_ok=True)
                     self._try_to_thaw(slot)
                     is_thawed = True
+            if written is not None:
+                slot.on_demand.files.fill(into / ROOT_DRIVE, written)
             if not resume:
                 slot.frozen.touch()
         finally:
@@ -283,6 +291,8 @@ class BaseDriver(ABC):
             if not slot.frozen.exists():
                 self._flush(slot, force)
                 self._freeze(slot)
+                if slot.on_demand.has_died():  # its guest may have seen errors, which its memory must not keep
+                    raise DriverError("the process that served its disk stopped")
         except (DriverError, OSError) as error:
             raise _FreezeError(str(error)) from error
 

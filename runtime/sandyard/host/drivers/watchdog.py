@@ -34,15 +34,21 @@ class Watchdog:
     def find_faults(self, slots: Mapping[str, WorkspaceSlot]) -> dict[str, str]:
         """Return the workspaces that are dead or hung, as a reason for each id."""
         if time.monotonic() - self._last_round >= self.timeout / PINGS_PER_TIMEOUT:
-            self._ping([name for name, slot in slots.items() if not (slot.frozen.exists() or is_held(slot))])
+            self._ping([name for name, slot in slots.items() if not self._is_excused(slot)])
         faults, timeout = {}, self.timeout * (OUTAGE_FACTOR if self._are_most_silent else 1)
         for name, slot in slots.items():
             slot.console.drain()
             if not slot.cgroup.is_populated():
                 faults[name] = slot.console.explain("its machine stopped")
+            elif slot.on_demand.has_died():
+                faults[name] = "the process that served its disk stopped"
             elif (since := self._silent_since.get(name)) is not None and self._last_round - since >= timeout:
                 faults[name] = slot.console.explain(f"its agent did not answer for {timeout:g} s")
         return faults
+
+    def _is_excused(self, slot: WorkspaceSlot) -> bool:
+        """Return whether a workspace cannot be expected to answer: it is frozen, or is waiting for its download."""
+        return slot.frozen.exists() or is_held(slot) or slot.on_demand.has_waited(PING_SECONDS)
 
     def _ping(self, awake: list[str]) -> None:
         self._last_round = time.monotonic()

@@ -14,6 +14,7 @@ from sandyard.host.drivers.console import Console
 from sandyard.host.drivers.linux import disks
 from sandyard.host.drivers.linux.cgroups import Cgroup
 from sandyard.host.drivers.linux.mounts import unmount
+from sandyard.host.drivers.on_demand import OnDemandMount
 from sandyard.host.network.slots import SLOT_COUNT, NetworkSlot, plugged_slots
 from sandyard.spec.runtime.host import Machine
 
@@ -45,9 +46,15 @@ class WorkspaceSlot:
         self.rescue_mount = self.run_dir / "rescue"
         self.agent_socket = self.data_dir / "agent"
         self.console = Console(self.run_dir / "console")
+        self.on_demand = OnDemandMount(machine, index, self.run_dir, self.drive)
         # Marker files, for the watchdog and for the next driver.
         self.capturing = self.run_dir / "capturing"
         self.frozen = self.run_dir / "frozen"
+
+    @property
+    def machine_drive(self) -> Path:
+        """The root drive as the machine sees it. After a start on demand, `drive` has only what it has written."""
+        return self.on_demand.drive if self.on_demand.is_used else self.drive
 
     def create(self) -> None:
         for folder in (self.run_dir, self.data_dir):
@@ -58,8 +65,9 @@ class WorkspaceSlot:
 
     def take_drive(self, snapshot: Path, size: int) -> None:
         """Give the slot its own copy of a snapshot's root drive, grown to `size` bytes."""
-        disks.reflink(snapshot / ROOT_DRIVE, self.drive)
-        disks.grow(self.drive, size)
+        if not self.on_demand.is_used:
+            disks.reflink(snapshot / ROOT_DRIVE, self.drive)
+            disks.grow(self.drive, size)
 
     def log_if_stopped(self) -> None:
         """Log the last output of a machine that has stopped by itself, before that output is removed with the slot."""
@@ -79,6 +87,7 @@ class WorkspaceSlot:
             raise DriverError(self.console.explain(f"{name} failed with status {status}"))
 
     def remove(self) -> None:
+        self.on_demand.remove()  # first, since a process that waits for a chunk may not die
         self.cgroup.remove()
         self.network.unplug()
         self.console.close()

@@ -126,5 +126,6 @@ class ImageBuilder:
             context.log("==> Starting a clone")
             snapshot_id = self._fetcher.fetch(context.name, version, spec)
         with context.new_workspace() as workspace_id:
-            self._starter.start(workspace_id, spec, snapshot_id)
+            # A memory snapshot got its working set when it was made.
+            self._starter.start(workspace_id, spec, snapshot_id, record=not self._driver.fingerprint)
             context.guest(workspace_id).run_steps("verify", spec.verify)

@@ -5,7 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-from sandyard.host.drivers.base import Driver
+from sandyard.base_files.errors import BuildError
+from sandyard.host.drivers.base import Driver, DriverError
 from sandyard.host.images.fleet_lock import fleet_lock
 from sandyard.host.snapshot_cache import SnapshotCache, SnapshotCorruptError, SnapshotExistsError
 from sandyard.host.startup.guest import Guest, login_shell
@@ -47,7 +48,7 @@ class ImageFetcher:
         self._snapshots = Snapshots(store)
 
     def fetch(self, name: str, version: str, spec: ImageSpec, workspace: NewWorkspace | None = None) -> str:
-        """Download a version, and return the id of the snapshot that its workspaces should start from.
+        """Return the id of the snapshot that a version's workspaces should start from, once they can.
 
         That is a memory snapshot if the driver can restore one, and otherwise the disk alone. Among hosts with the same
         fingerprint, one makes the memory snapshot while the others wait for it. It does so in a `workspace` if it is
@@ -63,14 +64,28 @@ class ImageFetcher:
                 time.sleep(1)
         if wanted in self._cache.pending():
             self._upload(wanted)
-        if wanted != disk:
+        return self._unless_damaged(wanted, self._cache.prepare)
+
+    def download(self, snapshot_id: str) -> str:
+        """Wait until all of a snapshot from `fetch` is on this host. Return the id to start from after that."""
+
+        def wait_for(snapshot_id: str) -> None:
+            with self._cache.using(snapshot_id):
+                pass
+
+        return self._unless_damaged(snapshot_id, wait_for)
+
+    def _unless_damaged(self, snapshot_id: str, get: Callable[[str], None]) -> str:
+        """Call `get` for a version's snapshot, or if its memory is damaged, for its disk's. Return that one's id."""
+        disk = version_id(*snapshot_id.split("/")[1:3])
+        if snapshot_id != disk:
             try:
-                with self._cache.using(wanted):
-                    return wanted
+                get(snapshot_id)
+                return snapshot_id
             except SnapshotCorruptError as error:
                 log.warning("Workspaces of %s will boot, which is slower: %s", disk, error)
-        with self._cache.using(disk):
-            return disk
+        get(disk)
+        return disk
 
     @contextmanager
     def _temporary_workspace(self) -> Iterator[str]:
@@ -90,6 +105,11 @@ class ImageFetcher:
                 self._driver.capture(workspace_id, folder, memory=True, resume=False)
                 self._driver.seal(folder)
         self._upload(snapshot_id)
+        try:
+            with self._temporary_workspace() as workspace_id:
+                self._starter.start(workspace_id, spec, snapshot_id, record=True)
+        except (BuildError, DriverError) as error:
+            log.warning("%s has no working set until its first start on another host: %s", snapshot_id, error)
 
     def _upload(self, snapshot_id: str) -> None:
         try:

@@ -1,6 +1,5 @@
 """Creates, uploads, downloads and evicts a host's snapshots."""
 
-import os
 import time
 import uuid
 from collections.abc import Collection, Iterable, Iterator
@@ -10,15 +9,18 @@ from typing import NamedTuple
 
 from sandyard.host.capacity import excess_bytes, free_bytes
 from sandyard.host.keyed_lock import KeyedLock
-from sandyard.host.snapshot_cache.download import Download
+from sandyard.host.on_demand.source import Source
+from sandyard.host.snapshot_cache.downloads import Downloads
+from sandyard.host.snapshot_cache.early_start import EarlyStarts
 from sandyard.host.snapshot_cache.entries import Entries, Entry, Record
+from sandyard.host.snapshot_cache.fetcher import Fetcher, FetcherProcesses
 from sandyard.host.snapshot_cache.files import space
 from sandyard.host.snapshot_cache.transfers import Transfers
 from sandyard.host.snapshot_cache.upload import UploadJob, list_files
 from sandyard.host.snapshot_cache.upload_worker import MIN_BYTES, UploadWorkers
 from sandyard.spec.runtime.host import Machine
 from sandyard.spec.runtime.snapshots import checked_id, is_checkpoint
-from sandyard.store.connect import Store
+from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.snapshots.bucket import Snapshots
 from sandyard.store.snapshots.format import (
     MAX_UPLOAD_SECONDS,
@@ -31,7 +33,6 @@ from sandyard.store.snapshots.format import (
 )
 
 IDLE_SECONDS = 1800
-_MAX_REUSED = 3
 
 
 class Uploaded(NamedTuple):
@@ -48,14 +49,25 @@ class SnapshotCache:
     A host has only one, because creating it deletes unfinished folders.
     """
 
-    def __init__(self, machine: Machine, store: Store, workers: UploadWorkers | None = None) -> None:
-        """Open the cache. Without `workers`, even a large upload runs in this process."""
+    def __init__(
+        self,
+        machine: Machine,
+        store: Store,
+        workers: UploadWorkers | None = None,
+        fetchers: FetcherProcesses | None = None,
+    ) -> None:
+        """Open the cache. Without `workers`, even a large upload runs in this process.
+
+        So do downloads without `fetchers`, and a workspace then starts only once its own has ended.
+        """
         self._root = machine.data_dir / "snapshots"
         self._snapshots = Snapshots(store)
         self._entries = Entries(self._root)
         self._transfers = Transfers()
         self._workers = workers
         self._locks = KeyedLock()  # lock a checkpoint before its base, never after
+        self._downloads = Downloads(self._entries, self._snapshots, fetchers or Fetcher(store, self._transfers))
+        self._early_starts = EarlyStarts(self._downloads, self._snapshots.working_sets, fetchers) if fetchers else None
         self.is_volume_full = excess_bytes(self._root) > 0  # even after the last `evict`
 
     def has(self, snapshot_id: str) -> bool:
@@ -75,7 +87,7 @@ class SnapshotCache:
         """
         if not is_checkpoint(snapshot_id):
             return snapshot_id
-        if entry := self._entries.get(snapshot_id):
+        if entry := self._entries.get(snapshot_id, partial=True):
             return entry.record.base
         manifest = self._stored(snapshot_id)
         return manifest.base.id if manifest and manifest.base else None
@@ -90,6 +102,7 @@ class SnapshotCache:
             raise SnapshotExistsError(f"this host already has a snapshot {snapshot_id}")
         if parent and is_checkpoint(checked_id(parent)) and not is_checkpoint(snapshot_id):
             raise ValueError(f"{snapshot_id} is shared between teams, so it cannot be made from {parent}")
+        self.discard(snapshot_id)  # the partial download of one that has been deleted since
         base = self.base_of(parent) if parent and is_checkpoint(snapshot_id) else None
         with self._entries.new(Record(id=snapshot_id, draft=uuid.uuid4().hex, parent=parent, base=base)) as entry:
             yield entry.folder
@@ -106,7 +119,8 @@ class SnapshotCache:
                 raise SnapshotMissingError(f"this host has no snapshot {snapshot_id} to upload")
             sent = read = 0
             if (manifest := self._stored(snapshot_id)) is None:
-                manifest, sent, read = self._send(entry, like)
+                manifest, sent, read = self._send(entry, like := list(like))
+                self._inherit_working_set(manifest, like)
             if manifest.draft != entry.record.draft:
                 raise SnapshotExistsError(f"a different snapshot {snapshot_id} was uploaded first")
             if entry.record.manifest != manifest:
@@ -120,23 +134,50 @@ class SnapshotCache:
 
         Read it or reflink from it, but never change it.
         """
-        with self._using(snapshot_id) as entry:
+        with self._downloads.whole(snapshot_id) as entry:
             yield entry.folder
+
+    def prepare(self, snapshot_id: str) -> None:
+        """Download as much of a snapshot as `on_demand` needs. Raises SnapshotCorruptError if it is known to be."""
+        self._downloads.require_undamaged(snapshot_id)
+        with (self._downloads.begun if self._early_starts else self._downloads.whole)(snapshot_id):
+            pass
+
+    @contextmanager
+    def on_demand(self, snapshot_id: str, *, record: bool = False) -> Iterator[Path | Source]:
+        """Yield a snapshot for the length of a workspace's start: its folder if all of it is here, or else a source.
+
+        The download then goes on in the background. With `record`, it is a source even so, to find its working set.
+        """
+        if not self._early_starts:
+            with self.using(snapshot_id) as folder:
+                yield folder
+            return
+        self._downloads.require_undamaged(snapshot_id)
+        with self._downloads.begun(snapshot_id) as entry:
+            if entry.is_whole and not (record and entry.record.manifest):
+                yield entry.folder
+            else:
+                with self._early_starts.source(entry) as source:
+                    yield source
 
     def discard(self, snapshot_id: str) -> None:
         """Remove a snapshot from this host, whether or not it is uploaded. Whoever is using it may finish."""
-        if entry := self._entries.get(snapshot_id):
+        if entry := self._entries.get(snapshot_id, partial=True):
             self._entries.remove(entry)
 
     def evict(self, keep: Collection[str] = ()) -> list[str]:
         """Remove idle snapshots, and more if the volume is too full. Return their ids.
 
         Those in `keep`, and their bases, go last and only to free space. One that is not uploaded yet never goes.
+        It also resumes the downloads that running workspaces still need.
         """
+        self._downloads.keep_up(0 if self.is_volume_full else IDLE_SECONDS)
         entries = self._entries.all()
         kept = {*keep, *(entry.record.base for entry in entries if entry.record.id in keep)}
         pending = [entry.record for entry in entries if not entry.record.manifest]
         spared = {each for record in pending for each in (record.id, record.parent, record.base)}
+        spared |= {entry.record.base for entry in self._entries.partial()}
         evicted, excess = [], excess_bytes(self._root)
         for entry in sorted(entries, key=lambda entry: entry.record.id in kept):
             snapshot_id = entry.record.id
@@ -199,52 +240,15 @@ class SnapshotCache:
         try:
             if base_id in self.pending():
                 self.upload(base_id)
-            return self._use_base(Base(id=base_id, draft=self._snapshots.manifest(base_id).draft), stack)
+            base = self._downloads.begun_base(Base(id=base_id, draft=self._snapshots.manifest(base_id).draft), stack)
+            self._downloads.finish(base)
+            return base
         except (SnapshotMissingError, SnapshotCorruptError, SnapshotExistsError):
             return None
 
-    def _use_base(self, base: Base, stack: ExitStack) -> Entry:
-        entry = stack.enter_context(self._using(base.id))
-        if entry.record.draft != base.draft and self._snapshots.manifest(base.id).draft == base.draft:
-            self._entries.remove(entry)
-            entry = stack.enter_context(self._using(base.id))
-        if entry.record.draft != base.draft:
-            raise SnapshotMissingError(f"the base snapshot {base.id} has been replaced by a different one")
-        return entry
-
-    @contextmanager
-    def _using(self, snapshot_id: str) -> Iterator[Entry]:
-        with ExitStack() as stack:
-            if not (entry := stack.enter_context(self._entries.in_use(snapshot_id))):
-                with self._locks.lock(snapshot_id):
-                    entry = stack.enter_context(self._entries.in_use(snapshot_id)) or self._download(snapshot_id, stack)
-            yield entry
-
-    def _download(self, snapshot_id: str, holder: ExitStack) -> Entry:
-        manifest = self._snapshots.manifest(snapshot_id)
-        contents = self._snapshots.contents(manifest)
-        record = Record(id=snapshot_id, draft=manifest.draft, base=manifest.base.id if manifest.base else None)
-        with ExitStack() as stack:
-            base = self._use_base(manifest.base, stack) if manifest.base else None
-            download = Download(self._snapshots, contents, base)
-            for relative in self._relatives(manifest):
-                if local := stack.enter_context(self._entries.in_use(relative, used=False)):
-                    download.reuse(local)
-            entry = holder.enter_context(self._entries.new(record))
-            download.write(entry.folder, self._transfers)
-        entry.mark_stored(contents)
-        self._entries.commit(entry)
-        return entry
-
-    def _relatives(self, wanted: Manifest) -> list[str]:
-        """Return the ids of the local snapshots that most likely share chunks with `wanted`, best first.
-
-        They are ranked by the packs that they have in common with it, then by how alike their ids are.
-        """
-        likeness = {
-            other.id: (len(other.packs.keys() & wanted.packs.keys()), len(os.path.commonpath([other.id, wanted.id])))
-            for entry in self._entries.all()
-            if (other := entry.record.manifest) and is_checkpoint(other.id) == is_checkpoint(wanted.id)
-        }
-        related = [each for each, (packs, _) in likeness.items() if packs or not is_checkpoint(each)]
-        return sorted(related, key=likeness.__getitem__, reverse=True)[:_MAX_REUSED]
+    def _inherit_working_set(self, manifest: Manifest, like: list[str]) -> None:
+        """Tell a checkpoint's next start what its workspace read when it was last resumed."""
+        earlier = [each for each in like if is_checkpoint(each) and is_checkpoint(manifest.id)]
+        with suppress(SnapshotError, *STORE_ERRORS):
+            if earlier and (stored := self._stored(earlier[-1])):
+                self._snapshots.working_sets.inherit(manifest, stored)

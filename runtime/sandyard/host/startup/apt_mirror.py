@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from sandyard.host.on_demand.snapshot_file import read_file
+from sandyard.host.on_demand.source import Source
 from sandyard.host.startup.guest import ROOT, Guest, script
 from sandyard.spec.runtime.version_manifest import MANIFEST_FILE, VersionManifest
 
@@ -14,13 +16,13 @@ printf '%s\\n' "${text//" $1-security "/" $2-security "}" >"$file"
 """
 
 
-def mirror_of(snapshot: Path) -> str | None:
-    """Return the Debian mirror that the image version in this folder was built with.
+def mirror_of(snapshot: Path | Source) -> str | None:
+    """Return the Debian mirror that the image version in this snapshot was built with.
 
     For a checkpoint it is None, since its user may have changed apt's sources.
     """
-    manifest = snapshot / MANIFEST_FILE
-    return VersionManifest.model_validate_json(manifest.read_bytes()).debian_mirror if manifest.exists() else None
+    manifest = read_file(snapshot, MANIFEST_FILE)
+    return VersionManifest.model_validate_json(manifest).debian_mirror if manifest else None
 
 
 def change_mirror(guest: Guest, old: str | None, new: str | None) -> None:

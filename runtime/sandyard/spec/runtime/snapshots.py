@@ -10,6 +10,8 @@ SECRETS_PREFIX = SNAPSHOTS_PREFIX + "secrets/"  # the values that a trace masks,
 # Only the tick writes below this one.
 COLLECTOR_PREFIX = SNAPSHOTS_PREFIX + "collector/"
 TOMBSTONES_PREFIX = COLLECTOR_PREFIX + "deleted/"
+# But hosts create these: tombstones of snapshots that they are still downloading.
+HOLDS_PREFIX = TOMBSTONES_PREFIX + "held/"
 COLLECTION_KEY = COLLECTOR_PREFIX + "progress.json"
 
 MAX_ID_LENGTH = 300

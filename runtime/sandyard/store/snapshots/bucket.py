@@ -2,8 +2,10 @@
 
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 
-from sandyard.spec.runtime.snapshots import MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX, checked_id
+from sandyard.spec.runtime.snapshots import HOLDS_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX, checked_id
+from sandyard.spec.units import MIB
 from sandyard.store.objects import Bucket, DownloadError, Objects
 from sandyard.store.snapshots.format import (
     MAX_MANIFEST,
@@ -15,8 +17,11 @@ from sandyard.store.snapshots.format import (
     parse_manifest,
 )
 from sandyard.store.snapshots.garbage_collection import Collector
+from sandyard.store.snapshots.working_sets import WorkingSets
 
 _SUFFIX = ".json"
+# One connection to S3 is slow, so a large index is read in parts.
+_INDEX_PART, _PARTS_AT_ONCE = MIB, 16
 
 
 class Snapshots:
@@ -24,6 +29,7 @@ class Snapshots:
 
     def __init__(self, store: Bucket) -> None:
         self._objects = Objects(store)
+        self.working_sets = WorkingSets(store)
 
     def exists(self, snapshot_id: str) -> bool:
         return self._read(_manifest_key(snapshot_id), 1) is not None
@@ -47,7 +53,13 @@ class Snapshots:
         return manifest
 
     def contents(self, manifest: Manifest) -> Contents:
-        return Contents(manifest, self.read_pack(manifest.index, 0, manifest.index_size))
+        def read(start: int) -> bytes:
+            return self.read_pack(manifest.index, start, min(start + _INDEX_PART, manifest.index_size))
+
+        if manifest.index_size <= _INDEX_PART:
+            return Contents(manifest, read(0))
+        with ThreadPoolExecutor(_PARTS_AT_ONCE) as pool:
+            return Contents(manifest, b"".join(pool.map(read, range(0, manifest.index_size, _INDEX_PART))))
 
     def read_pack(self, name: str, start: int, end: int) -> bytes:
         body = self._read(PACKS_PREFIX + name, end - start, start)
@@ -80,6 +92,10 @@ class Snapshots:
             # An upload in flight may be borrowing its chunks. The tombstone keeps them until that must be over.
             self._objects.replace(f"{TOMBSTONES_PREFIX}{int(time.time())}-{uuid.uuid4().hex}", body)
             self._objects.delete([key])
+
+    def hold(self, manifest: Manifest) -> None:
+        """Keep a snapshot's packs for as long as a tombstone would, for a download that may outlast the snapshot."""
+        self._objects.create(f"{HOLDS_PREFIX}{uuid.uuid4().hex}", manifest.model_dump_json().encode())
 
     def collect_garbage(self, deadline: float) -> int:
         """Delete unused packs until `deadline`, a `time.monotonic()` value, and return how many objects were deleted.

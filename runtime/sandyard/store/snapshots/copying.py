@@ -77,6 +77,8 @@ def copy_snapshot(
     arrived = target.contents(target.manifest(snapshot_id))
     if (sha256 := content_sha256(arrived)) != content_sha256(original):
         raise SnapshotExistsError(f"the target already has a snapshot {snapshot_id}, with other bytes")
+    if sent:
+        target.working_sets.record(arrived.manifest, source.working_sets.get(original.manifest))
     return Copied(sent, arrived.manifest.stored_bytes, sha256)
 
 

@@ -1,13 +1,12 @@
 """The format of a stored snapshot: a small manifest, an index of its files' extents, and packs of compressed chunks."""
 
 import hashlib
-import struct
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice, takewhile
+from itertools import accumulate, islice, takewhile
 from typing import Annotated, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, Field, StringConstraints, ValidationError, model_validator
@@ -15,8 +14,9 @@ from pydantic import AfterValidator, Field, StringConstraints, ValidationError, 
 from sandyard.spec.base import StoredRecord
 from sandyard.spec.runtime.snapshots import checked_id, is_checkpoint
 from sandyard.spec.units import GIB, KIB, MIB
+from sandyard.store.snapshots.index import BLOCK as BLOCK
+from sandyard.store.snapshots.index import NO_PACK, RECORD
 
-BLOCK = 4 * KIB  # a page of memory, and a block of ext4 and of XFS
 MAX_CHUNK = 256 * KIB
 MAX_PACK = 8 * MIB
 MAX_FILES = 64
@@ -30,10 +30,6 @@ MAX_UPLOAD_SECONDS = 3 * 3600
 MAX_RESUME_SECONDS = MAX_UPLOAD_SECONDS / 2
 # A pack is kept whole for the sake of any chunk in it, so one that is mostly dead is not borrowed from.
 _MIN_LIVE_SHARE = 0.25
-
-# offset, length, pack (its place in the manifest's list), position in the pack, compressed length, SHA-256
-_RECORD = struct.Struct("<QQiII32s")
-_NO_PACK = -1
 
 SnapshotId = Annotated[str, AfterValidator(checked_id)]
 Token = Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]
@@ -74,6 +70,13 @@ class Extent(NamedTuple):
     chunk: Chunk | None  # None: zeros, where the base has data
 
 
+class WorkingSetNames(NamedTuple):
+    """The names of a snapshot's working sets among the packs, best first. Either may be missing."""
+
+    recorded: str
+    inherited: str
+
+
 class File(StoredRecord):
     """One file of a snapshot, and how many extents it has in the index."""
 
@@ -106,7 +109,7 @@ class Manifest(StoredRecord):
     def _is_possible(self) -> Self:
         if len({file.name for file in self.files}) < len(self.files):
             raise ValueError("two files have one name")
-        if self.index_size > MAX_EXTENTS * _RECORD.size:
+        if self.index_size > MAX_EXTENTS * RECORD.size:
             raise ValueError(f"it has more than {MAX_EXTENTS} extents")
         if self.base and (is_checkpoint(self.base.id) or not is_checkpoint(self.id)):
             raise ValueError("only a checkpoint has a base, and no checkpoint is one")
@@ -114,7 +117,12 @@ class Manifest(StoredRecord):
 
     @property
     def index_size(self) -> int:
-        return sum(file.extents for file in self.files) * _RECORD.size
+        return sum(file.extents for file in self.files) * RECORD.size
+
+    @property
+    def working_sets(self) -> WorkingSetNames:
+        upload = self.index.partition("/")[0]
+        return WorkingSetNames(f"{upload}/working-set", f"{upload}/inherited-working-set")
 
 
 def explain(error: ValidationError) -> str:
@@ -144,9 +152,9 @@ def pack_index(extents: Mapping[str, list[Extent]], packs: Mapping[str, int]) ->
     """Serialize every file's extents as a snapshot's binary index."""
     numbers = {name: number for number, name in enumerate(packs)}
     return b"".join(
-        _RECORD.pack(start, end - start, numbers[chunk.pack], chunk.position, chunk.stored, chunk.digest)
+        RECORD.pack(start, end - start, numbers[chunk.pack], chunk.position, chunk.stored, chunk.digest)
         if chunk
-        else _RECORD.pack(start, end - start, _NO_PACK, 0, 0, b"")
+        else RECORD.pack(start, end - start, NO_PACK, 0, 0, b"")
         for of_file in extents.values()
         for start, end, chunk in of_file
     )
@@ -157,21 +165,39 @@ class Contents:
     """A snapshot's manifest together with its binary index."""
 
     manifest: Manifest
-    index: bytes
+    index: bytes | memoryview
 
     def extents(self) -> dict[str, list[Extent]]:
         """Return each file's extents, validated to be in order, disjoint, block-aligned and within their files and
         packs.
         """
-        self._verify()
-        records = _RECORD.iter_unpack(self.index)
+        self.verify()
+        records = RECORD.iter_unpack(self.index)
         return {file.name: list(self._checked(file, islice(records, file.extents))) for file in self.manifest.files}
+
+    def extents_of(self, name: str) -> Iterator[Extent]:
+        """Yield one file's extents, validated as by `extents`. The caller has verified the index."""
+        first, file = next((first, file) for first, file in self._files if file.name == name)
+        records = memoryview(self.index)[first * RECORD.size : (first + file.extents) * RECORD.size]
+        return self._checked(file, RECORD.iter_unpack(records))
+
+    def extent(self, number: int) -> tuple[str, Extent]:
+        """Return the extent with this place in the verified index, and its file's name."""
+        file = next(file for first, file in self._files if first <= number < first + file.extents)
+        return file.name, next(self._checked(file, iter([RECORD.unpack_from(self.index, number * RECORD.size)])))
+
+    @cached_property
+    def _files(self) -> list[tuple[int, File]]:
+        """The files, each after the number of its first extent."""
+        files = self.manifest.files
+        return list(zip(accumulate((file.extents for file in files), initial=0), files, strict=False))
 
     @cached_property
     def _packs(self) -> list[tuple[str, int]]:
         return list(self.manifest.packs.items())
 
-    def _verify(self) -> None:
+    def verify(self) -> None:
+        """Raise SnapshotCorruptError unless the index is the one that the manifest names."""
         manifest = self.manifest
         if len(self.index) != manifest.index_size or hashlib.sha256(self.index).hexdigest() != manifest.index_sha256:
             raise SnapshotCorruptError(f"the index of {manifest.id} does not match its checksum")
@@ -184,7 +210,7 @@ class Contents:
                 reached <= start < end <= file.size and not start % BLOCK and (end == file.size or not end % BLOCK)
             )
             in_pack = 0 <= number < len(packs) and length <= MAX_CHUNK and 0 < stored <= packs[number][1] - position
-            if not in_file or not (in_pack or number == _NO_PACK):
+            if not in_file or not (in_pack or number == NO_PACK):
                 raise SnapshotCorruptError(f"{self.manifest.id} has an impossible extent at {start} of {file.name}")
             yield Extent(start, end, Chunk(digest, packs[number][0], position, stored) if in_pack else None)
             reached = end
@@ -194,12 +220,12 @@ class FileExtents:
     """One file's extents, for a reader that needs few of them. They are looked up in the index, and checked then."""
 
     def __init__(self, contents: Contents, name: str) -> None:
-        contents._verify()
+        contents.verify()
         files = contents.manifest.files
         if (place := next((place for place, file in enumerate(files) if file.name == name), None)) is None:
             raise SnapshotCorruptError(f"{contents.manifest.id} has no {name}")
         self._contents, self._file = contents, files[place]
-        self._records = memoryview(contents.index)[sum(file.extents for file in files[:place]) * _RECORD.size :]
+        self._records = memoryview(contents.index)[sum(file.extents for file in files[:place]) * RECORD.size :]
         self.size = self._file.size
 
     def within(self, start: int, end: int) -> Iterator[Extent]:
@@ -210,4 +236,4 @@ class FileExtents:
         return self._contents._checked(self._file, overlapping)
 
     def _record(self, number: int) -> tuple[int, int, int, int, int, bytes]:
-        return _RECORD.unpack_from(self._records, number * _RECORD.size)
+        return RECORD.unpack_from(self._records, number * RECORD.size)

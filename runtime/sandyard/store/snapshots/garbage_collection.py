@@ -3,7 +3,7 @@
 A sweep notes the packs of every manifest, then those of every tombstone younger than GRACE, and then deletes all other
 packs older than GRACE. An upload that it misses was in flight during the sweep. That upload's own packs are young, and
 it borrows only from manifests that it saw after it began, so each of those was noted, or has left a young tombstone, or
-was in flight itself.
+was in flight itself. A download that lasts writes holds, which are tombstones too.
 """
 
 import logging
@@ -111,7 +111,7 @@ class Collector:
         if (body := self._objects.read(key, MAX_MANIFEST + 1)) is None:
             return []  # deleted since it was listed, so its tombstone is still to come
         manifest = parse_manifest(body, key)
-        return [manifest.index, *manifest.packs]
+        return [manifest.index, *manifest.working_sets, *manifest.packs]
 
     def _delete(self, keys: list[str]) -> None:
         self._objects.delete(keys)

@@ -78,7 +78,7 @@ class ContainerDriver(BaseDriver):
     def _launch(self, slot: WorkspaceSlot, resources: Resources, source: Path, setup: Setup, memory: bool) -> bool:
         slot.cgroup.limit(cpus=resources.cpus, memory=resources.memory, pids=MAX_PROCESSES)
         slot.take_drive(source, resources.disk)
-        mounts.mount_shifted(slot.drive, slot.mount_point, slot.network.namespace("user"))
+        mounts.mount_shifted(slot.machine_drive, slot.mount_point, slot.network.namespace("user"))
         if slot.rescue_drive.exists():
             slot.rescue_mount.mkdir()
             mounts.mount_shifted(slot.rescue_drive, slot.rescue_mount, slot.network.namespace("user"))

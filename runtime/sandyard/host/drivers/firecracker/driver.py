@@ -15,6 +15,7 @@ from sandyard.host.drivers.firecracker.probe import prove_kvm
 from sandyard.host.drivers.firecracker.seccomp import require_filter
 from sandyard.host.drivers.firecracker.snapshots import HASHED_FILES, MANIFEST, Fingerprint, Manifest, Verifier
 from sandyard.host.drivers.lifecycle import BaseDriver, as_driver_errors
+from sandyard.host.drivers.linux import fuse
 from sandyard.host.drivers.workspace_slots import WorkspaceSlot
 from sandyard.spec.base import digest
 from sandyard.spec.image.model import Resources
@@ -29,6 +30,11 @@ class FirecrackerDriver(BaseDriver):
     @property
     def fingerprint(self) -> str:
         return join_fingerprint(line=digest(self._host.line()), exact=digest(self._host))
+
+    @as_driver_errors()
+    def open(self) -> None:
+        fuse.share_mounts(self.machine.data_dir)
+        super().open()
 
     @as_driver_errors()
     def seal(self, snapshot: Path) -> None:
@@ -76,13 +82,17 @@ class FirecrackerDriver(BaseDriver):
         return False
 
     def _restore(self, jail: Jail, resources: Resources, source: Path, setup: Setup) -> None:
-        self._verifier.check(source, resources)
+        is_on_demand = jail.slot.on_demand.is_used
+        (self._verifier.check_fit if is_on_demand else self._verifier.check)(source, resources)
         try:
             microvm.restore(jail, resources, source, setup)
         except (AgentError, DriverError) as error:
             jail.restart()
             raise DriverError(str(error)) from error
-        _keep_as_last_saved(jail.slot, source)
+        if is_on_demand:
+            (_last_saved(jail.slot) / MANIFEST).write_bytes((source / MANIFEST).read_bytes())
+        else:
+            _keep_as_last_saved(jail.slot, source)
 
     def _flush(self, slot: WorkspaceSlot, force: bool) -> None:
         try:
@@ -106,6 +116,9 @@ class FirecrackerDriver(BaseDriver):
     @contextmanager
     def _saving_memory(self, slot: WorkspaceSlot, into: Path) -> Iterator[Callable[[], None]]:
         jail, earlier = self._jail(slot), snapshots.read_manifest(_last_saved(slot))
+        for name in earlier.files if slot.on_demand.is_used else ():
+            if name in HASHED_FILES and not (_last_saved(slot) / name).exists():
+                os.link(slot.on_demand.files.whole(name), _last_saved(slot) / name)
         with microvm.saving(jail, earlier.resources["memory"], _last_saved(slot), into):
             yield functools.partial(microvm.save, jail)
         snapshots.write_manifest(into, earlier.model_copy(update={"fingerprint": self._host}), _last_saved(slot))

@@ -12,8 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from sandyard.host.drivers.base import DriverError
-from sandyard.host.drivers.linux import cgroups, disks
+from sandyard.host.drivers.linux import cgroups, disks, fuse
 from sandyard.host.drivers.linux.sockets import short_path
+from sandyard.host.drivers.on_demand import FOLDER as ON_DEMAND
 from sandyard.host.drivers.workspace_slots import WorkspaceSlot
 
 VSOCK = "vsock"
@@ -61,10 +62,11 @@ class Jail:
         """Replace the VMM with a new one. One that was asked to load a snapshot can do nothing else."""
         self.slot.cgroup.remove()
         self.slot.cgroup.create()
-        for file in (self.slot.agent_socket, self._api_socket, self.slot.drive):
-            file.unlink(missing_ok=True)
-        shutil.rmtree(self.root)
-        self.start()
+        with self.slot.on_demand.restarting():
+            for file in (self.slot.agent_socket, self._api_socket, self.slot.drive):
+                file.unlink(missing_ok=True)
+            shutil.rmtree(self.root)
+            self.start()
 
     def run_jailer(self, options: Sequence[str], vmm_options: Sequence[str], timeout: float) -> None:
         # The jailer joins a hierarchy only if it has something to set there. The limits are on the parent.
@@ -85,14 +87,28 @@ class Jail:
 
         A hard link has no owner of its own, so the file is readable by all. Only its folders keep others out.
         """
+        if self._link_on_demand(file):
+            return
         if file.stat().st_mode & 0o777 != 0o644:
             file.chmod(0o644)
         os.link(file, self.root / file.name)
 
     def give(self, file: Path) -> None:
         """Link a file into the jail, and make this VMM its owner."""
+        if self._link_on_demand(file):
+            return
         os.chown(file, self.uid, self.uid)
         os.link(file, self.root / file.name)
+
+    def _link_on_demand(self, file: Path) -> bool:
+        """If a file is on the slot's FUSE mount, which no hard link can reach, show it in the jail and return True."""
+        if file.parent != self.slot.on_demand.mount_point:
+            return False
+        if not (self.root / ON_DEMAND).exists():
+            (self.root / ON_DEMAND).mkdir()
+            fuse.bind(file.parent, self.root / ON_DEMAND)
+        (self.root / file.name).symlink_to(Path(ON_DEMAND, file.name))
+        return True
 
     def give_copy(self, file: Path, name: str) -> None:
         copy = self.slot.data_dir / name

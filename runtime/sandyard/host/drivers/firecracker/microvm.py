@@ -115,8 +115,10 @@ def saving(jail: Jail, guest_memory: int, last_saved: Path, into: Path) -> Itera
     jail.slot.cgroup.limit_memory(memory_limit(guest_memory) + SAVE_MEMORY)
     try:
         yield
-        for name, target in {_NEW_STATE: STATE, _NEW_MEMORY: MEMORY, **{name: name for name in SHARED_DRIVES}}.items():
+        for name, target in {_NEW_STATE: STATE, _NEW_MEMORY: MEMORY}.items():
             disks.reflink(jail.root / name, into / target)
+        for name in SHARED_DRIVES:  # after a restore on demand, the jail has no file that can be reflinked
+            disks.reflink(last_saved / name if (last_saved / name).exists() else jail.root / name, into / name)
     finally:
         jail.slot.cgroup.limit_memory(memory_limit(guest_memory))
 
@@ -135,7 +137,7 @@ def memory_limit(guest_memory: int) -> int:
 def _attach_limits_and_files(jail: Jail, resources: Resources, source: Path, shared: list[Path]) -> None:
     jail.slot.cgroup.limit(cpus=resources.cpus + VMM_CPUS, memory=memory_limit(resources.memory), pids=MAX_THREADS)
     jail.slot.take_drive(source, resources.disk)
-    jail.give(jail.slot.drive)
+    jail.give(jail.slot.machine_drive)
     for file in shared:
         jail.share(file)
 

@@ -156,6 +156,11 @@ class Verifier:
         if verdict != dict(resources):
             raise SnapshotRefusedError(f"it was made with the resources {verdict}")
 
+    def check_fit(self, folder: Path, resources: Resources) -> None:
+        """As `check`, but read no data. It is for a snapshot whose chunks are checked one by one, as they arrive."""
+        if (saved_with := self._fitting_manifest(folder).resources) != dict(resources):
+            raise SnapshotRefusedError(f"it was made with the resources {saved_with}")
+
     def trust(self, folder: Path, resources: Mapping[str, int]) -> None:
         """Mark as valid, without hashing it, a snapshot that this host has just made."""
         self._remember(_stamp(folder), resources)
@@ -173,11 +178,15 @@ class Verifier:
                 if verdict is not None:
                     self._remember(_stamp(folder), verdict)
 
-    def _verify(self, folder: Path) -> Mapping[str, int]:
+    def _fitting_manifest(self, folder: Path) -> Manifest:
         manifest = read_manifest(folder)
         for name, ours in self._fingerprint.line():
             if (theirs := getattr(manifest.fingerprint.line(), name)) != ours:
                 raise SnapshotRefusedError(f"it was made with {name} {theirs!r}, and this host has {ours!r}")
+        return manifest
+
+    def _verify(self, folder: Path) -> Mapping[str, int]:
+        manifest = self._fitting_manifest(folder)
         for name in HASHED_FILES:
             if not _is_intact(folder / name, manifest.files.get(name) or Hashes()):
                 raise SnapshotRefusedError(f"its file {name} is corrupt")
