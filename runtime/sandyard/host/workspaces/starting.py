@@ -59,7 +59,8 @@ class StartHandler:
             else:
                 self._store.workspaces.fail(record, time.time(), "failed", f"it did not start: {describe(error)}")
         else:
-            resume_seconds = time.time() - record.running_since if record.generation else 0
+            is_clock_stopped = record.generation and not record.woken_in  # a sleep never stops it
+            resume_seconds = time.time() - record.running_since if is_clock_stopped else 0
             self._store.workspaces.mark_running(record, origin, memory_lost, resume_seconds)
 
     def give_up_resuming(self, record: Workspace, why: str, boot_failed_at: float | None = None) -> None:
