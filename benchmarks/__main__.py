@@ -19,6 +19,7 @@ NAMES = (
     "templates",
     "interpreter",
     "restore",
+    "runs",
     "scale",
     "build_queue",
     "working_day",
