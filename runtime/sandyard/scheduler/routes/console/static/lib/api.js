@@ -23,7 +23,9 @@ export async function checkedFetch(url, options) {
 
 /** Send a request to the API, and return its `Response`. Empty values are left out of the query. */
 export async function request(method, path, { query = {}, body, signal, key } = {}) {
-  const search = String(new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== "")));
+  const search = String(
+    new URLSearchParams(Object.entries(query).filter(([, value]) => value != null && value !== "")),
+  );
   const headers = { "X-API-Key": key ?? getKey() ?? "", "Content-Type": "application/json" };
   try {
     const url = search ? `${path}?${search.replaceAll("+", "%20")}` : path;

@@ -26,7 +26,8 @@ export function h(tag, attributes = {}, ...children) {
 export function fill(element, ...children) {
   element.replaceChildren();
   for (const child of children.flat(Infinity)) {
-    if (child !== false && child != null && child !== "") element.append(child instanceof Node ? child : printable(child));
+    if (child !== false && child != null && child !== "")
+      element.append(child instanceof Node ? child : printable(child));
   }
   return element;
 }
@@ -45,16 +46,26 @@ export function select(label, name, options, chosen) {
 
 /** Return a list of `[name, value]` pairs, without those that have no value. */
 export function facts(pairs) {
-  const items = pairs.filter(([, value]) => value).map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)));
+  const items = pairs
+    .filter(([, value]) => value)
+    .map(([name, value]) => h("div", {}, h("dt", {}, name), h("dd", {}, value)));
   return h("dl", { class: "facts" }, items);
 }
 
 /** Return a table around a `<tbody>`. On a narrow screen its headings are hidden, and its rows wrap. */
 export function table(headings, body) {
-  const head = h("tr", {}, headings.map((heading) => h("th", { scope: "col" }, heading)));
+  const head = h(
+    "tr",
+    {},
+    headings.map((heading) => h("th", { scope: "col" }, heading)),
+  );
   return h("div", { class: "card" }, h("table", {}, h("thead", {}, head), body));
 }
 
 export function row(...cells) {
-  return h("tr", {}, cells.map((cell) => h("td", {}, cell)));
+  return h(
+    "tr",
+    {},
+    cells.map((cell) => h("td", {}, cell)),
+  );
 }

@@ -2,7 +2,12 @@
 
 import { h } from "./dom.js";
 
-const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
 const RELATIVE = new Intl.RelativeTimeFormat("en", { style: "short" });
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 const TONES = new Map(
@@ -36,7 +41,12 @@ export function plural(count, noun) {
 export function relativeTime(timestamp) {
   const date = new Date(timestamp);
   const seconds = (date - Date.now()) / 1000;
-  const [unit, size] = [["day", 86400], ["hour", 3600], ["minute", 60]].find(([, each]) => Math.abs(seconds) >= each) ?? [];
+  const [unit, size] =
+    [
+      ["day", 86400],
+      ["hour", 3600],
+      ["minute", 60],
+    ].find(([, each]) => Math.abs(seconds) >= each) ?? [];
   const text = unit ? RELATIVE.format(Math.round(seconds / size), unit) : seconds > 5 ? "within a minute" : "just now";
   return h("time", { datetime: timestamp, title: date.toString() }, text);
 }

@@ -51,7 +51,11 @@ export function paged({ signal, fetchPage, render, list, frame = list, ifEmpty, 
       const more = nextToken && h("button", { onclick: () => next(nextToken) }, "Show more");
       fill(footer, list.children.length ? more : ifEmpty);
     } catch (error) {
-      if (!signal.aborted) fill(footer, failure(error, () => next(token)));
+      if (!signal.aborted)
+        fill(
+          footer,
+          failure(error, () => next(token)),
+        );
     }
   };
   next(null);

@@ -14,7 +14,12 @@ export function imagePage({ id, signal }) {
   const findBuilds = async () => {
     const image = (await get("/images", {}, signal)).find((each) => each.name === id);
     if (!image) throw new ApiError(404, `This team has no image ${id}.`);
-    return image.builds.map(({ version, state, queuedAt }) => ({ id: version, state, time: queuedAt, notes: version === image.current ? ["released"] : [] }));
+    return image.builds.map(({ version, state, queuedAt }) => ({
+      id: version,
+      state,
+      time: queuedAt,
+      notes: version === image.current ? ["released"] : [],
+    }));
   };
   const readLog = (version, offset, reading) => get(path`/images/${id}/builds/${version}/logs`, { offset }, reading);
   return buildsPage(["images", id], findBuilds, readLog, signal);
@@ -41,13 +46,24 @@ function buildsPage(parts, findBuilds, readLog, signal) {
     const states = builds.map((build) => h("span", {}, status(build.state)));
     const links = builds.map((build, index) => {
       const notes = build.notes.map((note) => h("span", { class: "note" }, note));
-      return h("a", { href: link([...parts, build.id]) }, h("code", {}, build.id), h("span", {}, states[index], relativeTime(build.time), notes));
+      return h(
+        "a",
+        { href: link([...parts, build.id]) },
+        h("code", {}, build.id),
+        h("span", {}, states[index], relativeTime(build.time), notes),
+      );
     });
     const pane = h("section", { class: "stack", "aria-label": "Build log" });
     followRoute(signal, (route, showing) => {
-      const chosen = Math.max(0, builds.findIndex((build) => build.id === route.parts[2]));
+      const chosen = Math.max(
+        0,
+        builds.findIndex((build) => build.id === route.parts[2]),
+      );
       links.forEach((each, index) => (each.ariaCurrent = index === chosen ? "page" : null));
-      fill(pane, buildLog((offset) => readLog(builds[chosen].id, offset, showing), states[chosen], showing));
+      fill(
+        pane,
+        buildLog((offset) => readLog(builds[chosen].id, offset, showing), states[chosen], showing),
+      );
     });
     return h("div", { class: "builds" }, h("nav", { class: "card", "aria-label": "Builds" }, links), pane);
   });
@@ -64,9 +80,17 @@ function buildLog(read, state, signal) {
         const page = await read(offset);
         offset = page.nextOffset;
         fill(state, status(page.state));
-        if (page.lines.length) append(log, page.lines);
-        else if (UNFINISHED.includes(page.state)) await (fill(footer, h("p", { class: "live" }, "Live")), pause(POLL_SECONDS, signal));
-        else return fill(footer, page.error ? h("p", { class: "problem" }, page.error) : !offset && empty("This build has no log"));
+        if (page.lines.length) {
+          append(log, page.lines);
+        } else if (UNFINISHED.includes(page.state)) {
+          fill(footer, h("p", { class: "live" }, "Live"));
+          await pause(POLL_SECONDS, signal);
+        } else {
+          return fill(
+            footer,
+            page.error ? h("p", { class: "problem" }, page.error) : !offset && empty("This build has no log"),
+          );
+        }
       }
     } catch (error) {
       fill(footer, failure(error, follow));
@@ -78,7 +102,13 @@ function buildLog(read, state, signal) {
 
 function append(log, lines) {
   const isAtEnd = log.scrollTop + log.clientHeight >= log.scrollHeight - 2;
-  log.append(h("span", {}, lines.map((line) => (line.startsWith("==>") ? h("b", {}, `${line}\n`) : output(`${line}\n`)))));
+  log.append(
+    h(
+      "span",
+      {},
+      lines.map((line) => (line.startsWith("==>") ? h("b", {}, `${line}\n`) : output(`${line}\n`))),
+    ),
+  );
   if (log.children.length > MAX_PIECES) log.firstChild.remove();
   if (isAtEnd) log.scrollTop = log.scrollHeight;
 }

@@ -8,11 +8,23 @@ import { empty, paged } from "../lib/states.js";
 
 export function imagesPage({ signal }) {
   const section = (path, headings, render, ifEmpty) => {
-    const list = h("tbody");
-    return paged({ signal, list, render, ifEmpty, frame: table(headings, list), fetchPage: (nextToken) => getPage(path, { nextToken }, signal) });
+    const list = h("tbody", { class: "images" });
+    return paged({
+      signal,
+      list,
+      render,
+      ifEmpty,
+      frame: table(headings, list),
+      fetchPage: (nextToken) => getPage(path, { nextToken }, signal),
+    });
   };
   const noImages = empty("No images", "The stack file gives this team none.");
-  const noTemplates = empty("No templates", "Those that your team builds with ", h("code", {}, "Template.build"), " are listed here.");
+  const noTemplates = empty(
+    "No templates",
+    "Those that your team builds with ",
+    h("code", {}, "Template.build"),
+    " are listed here.",
+  );
   return [
     h("div", { class: "heading" }, h("h1", {}, "Images")),
     section("/images", ["Image", "Last build", "Released version", "Queued", "Runs"], imageRow, noImages),
@@ -34,7 +46,13 @@ function imageRow({ name, current, held, pinned, builds: [last] }) {
 
 function templateRow({ names: [name], buildStatus, cpuCount, memoryMB, updatedAt }) {
   const size = `${cpuCount} CPU · ${bytes(memoryMB * 2 ** 20)}`;
-  return row(h("a", { class: "name", href: link(["templates", name]) }, name), status(buildStatus), size, relativeTime(updatedAt), runsOf(name));
+  return row(
+    h("a", { class: "name", href: link(["templates", name]) }, name),
+    status(buildStatus),
+    size,
+    relativeTime(updatedAt),
+    runsOf(name),
+  );
 }
 
 function runsOf(image) {

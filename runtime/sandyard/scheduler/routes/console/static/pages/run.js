@@ -37,7 +37,8 @@ class WatchedRun extends EventTarget {
   async refresh() {
     const run = await get(path`/runs/${this.id}`, {}, this.signal);
     const ifGone = (error) => (error.status === 404 ? null : Promise.reject(error));
-    this.workspace = run.state === "ended" ? null : await get(path`/sandboxes/${this.id}`, {}, this.signal).catch(ifGone);
+    this.workspace =
+      run.state === "ended" ? null : await get(path`/sandboxes/${this.id}`, {}, this.signal).catch(ifGone);
     run.state = this.workspace?.state ?? run.state; // the later of the two
     const hasChanged = run.state !== this.run?.state;
     this.run = run;
@@ -85,7 +86,14 @@ function summary(watched) {
     const { run, workspace } = watched;
     const timeout = run.state === "running" && workspace && relativeTime(workspace.endAt);
     const timeoutName = workspace?.lifecycle.onTimeout === "pause" ? "Pauses" : "Expires";
-    fill(times, facts([["Started", relativeTime(run.startedAt)], ["Duration", runDuration(run)], [timeoutName, timeout]]));
+    fill(
+      times,
+      facts([
+        ["Started", relativeTime(run.startedAt)],
+        ["Duration", runDuration(run)],
+        [timeoutName, timeout],
+      ]),
+    );
     fill(problem, workspace?.metadata["sandyard.problem"] ?? run.endDetail);
   });
   const fixed = facts([
@@ -94,7 +102,14 @@ function summary(watched) {
     ["Key", run.keyName],
     ["Parent", run.parentID && runLink(run.parentID)],
   ]);
-  return h("section", { class: "summary", "aria-label": "Summary" }, times, fixed, metadataChips(run.metadata), problem);
+  return h(
+    "section",
+    { class: "summary", "aria-label": "Summary" },
+    times,
+    fixed,
+    metadataChips(run.metadata),
+    problem,
+  );
 }
 
 function tabs(session, watched, signal) {

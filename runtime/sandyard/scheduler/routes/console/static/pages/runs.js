@@ -10,8 +10,17 @@ const METADATA = "metadata.";
 const PAGE = 50;
 const STATES = ["running", "paused", "ended"];
 const END_REASONS = ["killed", "expired", "failed", "lost"];
-const STATUSES = [["", "Any"], ...[...STATES, ...END_REASONS].map((name) => [name, name[0].toUpperCase() + name.slice(1)])];
-const HOURS = [["", "Any time"], ["1", "Last hour"], ["24", "Last day"], ["168", "Last week"], ["720", "Last 30 days"]];
+const STATUSES = [
+  ["", "Any"],
+  ...[...STATES, ...END_REASONS].map((name) => [name, name[0].toUpperCase() + name.slice(1)]),
+];
+const HOURS = [
+  ["", "Any time"],
+  ["1", "Last hour"],
+  ["24", "Last day"],
+  ["168", "Last week"],
+  ["720", "Last 30 days"],
+];
 
 export function runsPage({ session, signal }) {
   const [form, chosen, results] = [filterForm(session), h("div", { class: "chips" }), h("div")];
@@ -29,7 +38,12 @@ export function runsPage({ session, signal }) {
 /** Return a run's metadata as links, each of which filters the list by it. */
 export function metadataChips(metadata, query = {}) {
   const chips = Object.entries(metadata).map(([key, value]) =>
-    h("a", { class: "chip", href: withFilter(query, METADATA + key, value), title: `${key}=${value}` }, h("span", {}, `${key}=`), value),
+    h(
+      "a",
+      { class: "chip", href: withFilter(query, METADATA + key, value), title: `${key}=${value}` },
+      h("span", {}, `${key}=`),
+      value,
+    ),
   );
   return h("span", { class: "chips" }, chips);
 }
@@ -45,14 +59,26 @@ function withFilter(query, name, value) {
 }
 
 function filterForm(session) {
-  const search = h("input", { type: "search", name: "search", placeholder: "key=value, or a run's id", autocomplete: "off" });
-  const images = h("datalist", { id: "images" }, Object.keys(session.ports).map((name) => h("option", { value: name })));
+  const search = h("input", {
+    type: "search",
+    name: "search",
+    placeholder: "key=value, or a run's id",
+    autocomplete: "off",
+  });
+  const images = h(
+    "datalist",
+    { id: "images" },
+    Object.keys(session.ports).map((name) => h("option", { value: name })),
+  );
   const submit = (event) => {
     event.preventDefault();
     const [, id, key, value] = /^([a-z0-9]{20})$|^([^=]+)=(.+)$/.exec(search.value.trim()) ?? [];
+    if (search.value && !id && !key) {
+      search.setCustomValidity("Write metadata as key=value, or give a run's id.");
+      return search.reportValidity();
+    }
     if (id) location.hash = link(["runs", id]);
-    else if (key) location.hash = withFilter(currentRoute().query, METADATA + key.trim(), value.trim());
-    else if (search.value) return search.setCustomValidity("Write metadata as key=value, or give a run's id."), search.reportValidity();
+    if (key) location.hash = withFilter(currentRoute().query, METADATA + key.trim(), value.trim());
     search.value = "";
   };
   const change = ({ target }) => {
@@ -60,9 +86,21 @@ function filterForm(session) {
   };
   return h(
     "form",
-    { class: "filters", role: "search", onsubmit: submit, onchange: change, oninput: () => search.setCustomValidity("") },
+    {
+      class: "filters",
+      role: "search",
+      onsubmit: submit,
+      onchange: change,
+      oninput: () => search.setCustomValidity(""),
+    },
     h("label", { class: "field wide" }, h("span", {}, "Metadata"), search),
-    h("label", { class: "field" }, h("span", {}, "Image"), h("input", { name: "image", list: "images", placeholder: "Any" }), images),
+    h(
+      "label",
+      { class: "field" },
+      h("span", {}, "Image"),
+      h("input", { name: "image", list: "images", placeholder: "Any" }),
+      images,
+    ),
     select("Status", "status", STATUSES),
     select("Started", "hours", HOURS),
     h("button", { hidden: true }),
@@ -74,7 +112,11 @@ function removableFilters(query) {
     .filter(([name]) => name.startsWith(METADATA) || name === "parent")
     .map(([name, value]) => {
       const text = name === "parent" ? `forks of ${value}` : `${name.slice(METADATA.length)}=${value}`;
-      return h("a", { class: "chip chosen", href: withFilter(query, name, ""), "aria-label": `Remove the filter ${text}` }, text);
+      return h(
+        "a",
+        { class: "chip chosen", href: withFilter(query, name, ""), "aria-label": `Remove the filter ${text}` },
+        text,
+      );
     });
 }
 
@@ -98,7 +140,12 @@ function listOfRuns(query, signal) {
   const [list, filters] = [h("tbody", { class: "runs" }), apiQuery(query)];
   const ifEmpty = query.size
     ? empty("No run matches", h("a", { href: link(["runs"]) }, "Clear the filters"))
-    : empty("No runs yet", "Each workspace that your team creates is listed here. Try ", h("code", {}, "sandyard run -- uname"), ".");
+    : empty(
+        "No runs yet",
+        "Each workspace that your team creates is listed here. Try ",
+        h("code", {}, "sandyard run -- uname"),
+        ".",
+      );
   return paged({
     signal,
     list,
@@ -107,7 +154,10 @@ function listOfRuns(query, signal) {
     fetchPage: (nextToken) => getPage("/runs", { ...filters, nextToken }, signal),
     render: (run) =>
       row(
-        [runLink(run.sandboxID), run.parentID && h("span", { class: "note", title: `A fork of ${run.parentID}` }, "fork")],
+        [
+          runLink(run.sandboxID),
+          run.parentID && h("span", { class: "note", title: `A fork of ${run.parentID}` }, "fork"),
+        ],
         runStatus(run),
         run.image,
         metadataChips(run.metadata, query),

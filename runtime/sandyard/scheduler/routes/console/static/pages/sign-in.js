@@ -11,7 +11,13 @@ export function brand() {
 
 export function signInPage(message, signedIn) {
   const problem = h("p", { class: "problem", role: "alert" }, message);
-  const input = h("input", { type: "password", required: true, autocomplete: "off", pattern: "\\s*[!-~]+\\s*", placeholder: "e2b_…" });
+  const input = h("input", {
+    type: "password",
+    required: true,
+    autocomplete: "off",
+    pattern: "\\s*[!-~]+\\s*",
+    placeholder: "e2b_…",
+  });
   const submit = async (event) => {
     event.preventDefault();
     const key = input.value.trim();
@@ -30,7 +36,13 @@ export function signInPage(message, signedIn) {
     h("label", { class: "field" }, h("span", {}, "Your team's API key"), input),
     problem,
     h("button", { class: "primary" }, "Sign in"),
-    h("p", { class: "muted" }, "It is forgotten when you close the tab. ", h("code", {}, "sandyard console"), " signs you in from a terminal."),
+    h(
+      "p",
+      { class: "muted" },
+      "It is forgotten when you close the tab. ",
+      h("code", {}, "sandyard console"),
+      " signs you in from a terminal.",
+    ),
   );
   return h("main", { class: "sign-in" }, form);
 }

@@ -9,7 +9,7 @@ const DAYS = 30;
 
 export function usagePage({ signal }) {
   const body = load(signal, async () => {
-    const { team, keyName, quota, usage, traceRetentionSeconds } = await get("/team", { days: DAYS }, signal);
+    const { quota, usage, traceRetentionSeconds } = await get("/team", { days: DAYS }, signal);
     const tiles = [
       tile("Running", usage.running, quota.running),
       tile("Paused", usage.paused, quota.paused),
@@ -18,11 +18,9 @@ export function usagePage({ signal }) {
       tile("Workspace hours", usage.workspaceHours, undefined, `in the last ${DAYS} days`),
     ];
     const limits = facts([
-      ["Team", team],
-      ["Key", keyName],
       ["Longest run", quota.lifetimeSeconds ? duration(quota.lifetimeSeconds) : "No limit"],
-      ["Most CPUs", quota.cpuCount ?? "The image's"],
-      ["Most memory", quota.memoryMB ? bytes(quota.memoryMB * 2 ** 20) : "The image's"],
+      ["CPUs for one workspace", quota.cpuCount ?? "The image's"],
+      ["Memory for one workspace", quota.memoryMB ? bytes(quota.memoryMB * 2 ** 20) : "The image's"],
       ["Traces are kept for", duration(traceRetentionSeconds)],
     ]);
     return [
@@ -30,7 +28,7 @@ export function usagePage({ signal }) {
       !usage.isComplete && h("p", { class: "muted" }, "There is too much to count here, so these are lower bounds."),
       h("div", { class: "heading" }, h("h2", {}, "Limits")),
       h("div", { class: "card limits" }, limits),
-      h("p", { class: "muted" }, "The team's ", h("code", {}, "quota"), " in the stack file sets these."),
+      h("p", { class: "muted" }, "The stack file sets these."),
     ];
   });
   return [h("div", { class: "heading" }, h("h1", {}, "Usage")), body];
@@ -43,7 +41,14 @@ function tile(title, used, limit, period) {
     "section",
     { class: "card tile", "aria-label": title },
     h("h2", {}, title),
-    h("p", {}, h("strong", {}, used.toLocaleString("en", { maximumFractionDigits: 1 })), hasLimit && ` of ${limit.toLocaleString("en")}`),
-    hasLimit ? h("meter", { value: used, max: limit, high: limit * 0.9, "aria-label": title }) : h("p", {}, limit === null ? "no limit" : period),
+    h(
+      "p",
+      {},
+      h("strong", {}, used.toLocaleString("en", { maximumFractionDigits: used < 10 ? 2 : 0 })),
+      hasLimit && ` of ${limit.toLocaleString("en")}`,
+    ),
+    hasLimit
+      ? h("meter", { value: used, max: limit, high: limit * 0.9, "aria-label": title })
+      : h("p", {}, limit === null ? "no limit" : period),
   );
 }

@@ -4,7 +4,12 @@ import { ApiError, path, request } from "../lib/api.js";
 import { fill, h, select } from "../lib/dom.js";
 import { link } from "../lib/route.js";
 
-const TIMEOUTS = [["300", "5 minutes"], ["900", "15 minutes"], ["3600", "1 hour"], ["14400", "4 hours"]];
+const TIMEOUTS = [
+  ["300", "5 minutes"],
+  ["900", "15 minutes"],
+  ["3600", "1 hour"],
+  ["14400", "4 hours"],
+];
 
 export function actions(watched) {
   const { id, run } = watched;
@@ -16,14 +21,39 @@ export function actions(watched) {
     location.hash = link(["runs", sandbox.sandboxID]);
   };
   const all = [
-    { name: "Pause", from: ["running"], act: () => post("pause", {}), text: "Its memory and disk are saved, and its connections break." },
-    { name: "Resume", from: ["paused"], act: (timeout) => post("connect", { timeout }), hasTimeout: true, text: `It goes on where it stopped. After this time it ${ending}.` },
-    { name: "Fork", from: ["running"], act: fork, hasTimeout: true, text: `A copy starts with the same memory and disk. After this time the copy ${ending}.` },
-    { name: "Kill", from: ["running", "paused"], act: () => request("DELETE", path`/sandboxes/${id}`), isDangerous: true, text: "It ends for good. Its trace is kept." },
+    {
+      name: "Pause",
+      from: ["running"],
+      act: () => post("pause", {}),
+      text: "Its state is saved, and its connections break.",
+    },
+    {
+      name: "Resume",
+      from: ["paused"],
+      act: (timeout) => post("connect", { timeout }),
+      hasTimeout: true,
+      text: `It goes on where it stopped. After this time it ${ending}.`,
+    },
+    {
+      name: "Fork",
+      from: ["running"],
+      act: fork,
+      hasTimeout: true,
+      text: `A copy starts with the same memory and disk. After this time the copy ${ending}.`,
+    },
+    {
+      name: "Kill",
+      from: ["running", "paused"],
+      act: () => request("DELETE", path`/sandboxes/${id}`),
+      isDangerous: true,
+      text: "It ends for good. Its trace is kept.",
+    },
   ];
   return all
     .filter((action) => action.from.includes(run.state))
-    .map((action) => h("button", { class: action.isDangerous && "danger", onclick: () => confirm(action, watched) }, action.name));
+    .map((action) =>
+      h("button", { class: action.isDangerous && "danger", onclick: () => confirm(action, watched) }, action.name),
+    );
 }
 
 function confirm({ name, text, act, hasTimeout, isDangerous }, watched) {
@@ -38,6 +68,7 @@ function confirm({ name, text, act, hasTimeout, isDangerous }, watched) {
       await act(Number(event.target.elements.timeout?.value));
       await watched.refresh();
       dialog.close();
+      document.querySelector("main").focus(); // the button that opened it is gone
     } catch (error) {
       fill(problem, error.message);
       submit.ariaBusy = null;

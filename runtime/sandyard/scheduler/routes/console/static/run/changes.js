@@ -32,8 +32,16 @@ export function changesTab({ watched, signal }) {
     "form",
     { class: "filters", onsubmit: compare },
     h("label", { class: "field wide" }, h("span", {}, "Folder"), h("input", { name: "path", placeholder: "/" })),
-    h("label", { class: "field" }, h("span", {}, "Leave out"), h("input", { name: "exclude", value: ".git,__pycache__" })),
-    select("Since", "since", [["image", "The image"], ["start", "This run's start"]]),
+    h(
+      "label",
+      { class: "field" },
+      h("span", {}, "Leave out"),
+      h("input", { name: "exclude", value: ".git,__pycache__" }),
+    ),
+    select("Since", "since", [
+      ["image", "The image"],
+      ["start", "This run's start"],
+    ]),
     h("button", {}, "Compare"),
   );
   compare();
@@ -53,7 +61,14 @@ function listOfChanges(id, query, total, signal) {
       return { items: [] };
     }
   };
-  return paged({ signal, fetchPage, ifEmpty, list: h("div", { class: "changes" }), render: change, text: "Comparing the disks" });
+  return paged({
+    signal,
+    fetchPage,
+    ifEmpty,
+    list: h("div", { class: "changes" }),
+    render: change,
+    text: "Comparing the disks",
+  });
 }
 
 function change(entry) {
@@ -70,7 +85,8 @@ function change(entry) {
   if (!lines.length && !entry.omitted) return h("div", { class: "card change" }, h("div", { class: "file" }, heading));
   const isOpen = lines.length > 0 && lines.length <= MAX_OPEN_LINES;
   const details = h("details", { class: "card change", open: isOpen }, h("summary", { class: "file" }, heading));
-  const body = () => (lines.length ? diffLines(lines) : h("p", { class: "muted" }, OMITTED[entry.omitted] ?? entry.omitted));
+  const body = () =>
+    lines.length ? diffLines(lines) : h("p", { class: "muted" }, OMITTED[entry.omitted] ?? entry.omitted);
   details.addEventListener("toggle", () => details.append(body()), { once: true });
   return details;
 }
@@ -78,7 +94,8 @@ function change(entry) {
 /** Say what a diff does not: a file's type, a new mode or owner, and the size of what has no diff. */
 function describe({ before, after, diff, masked }) {
   const now = after ?? before;
-  const differs = (name) => before && after && before[name] !== after[name] && `${name} ${before[name]} → ${after[name]}`;
+  const differs = (name) =>
+    before && after && before[name] !== after[name] && `${name} ${before[name]} → ${after[name]}`;
   const kind = now.type === "file" ? !diff && bytes(now.size) : now.target ? `link to ${now.target}` : now.type;
   const notes = [kind, differs("mode"), differs("uid"), differs("gid"), masked && "secrets masked"];
   return h("span", { class: "muted" }, notes.filter(Boolean).join(" · "));

@@ -22,6 +22,8 @@ export function parseDiff(diff) {
 
 export function diffLines(lines) {
   const number = (value) => h("span", { class: "number", "aria-hidden": "true" }, value);
-  const rows = lines.map((line) => h("div", { class: line.kind }, number(line.before), number(line.after), h("span", {}, output(line.text))));
+  const rows = lines.map((line) =>
+    h("div", { class: line.kind }, number(line.before), number(line.after), h("span", {}, output(line.text))),
+  );
   return h("div", { class: "diff" }, rows);
 }

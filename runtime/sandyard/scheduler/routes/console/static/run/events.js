@@ -15,21 +15,34 @@ const muted = (text) => text && h("span", { class: "muted" }, text);
 const badge = (text, tone = "") => h("span", { class: `badge ${tone}` }, text);
 const size = (fields) => fields.content_bytes != null && muted(bytes(fields.content_bytes));
 const answer = (fields) => fields.status && badge(fields.status, fields.status >= 400 ? "warn" : "");
-const file = (verb) => (fields) => ({ group: "files", line: [verb, code(fields.path), size(fields)], body: content(fields) });
+const file = (verb) => (fields) => ({
+  group: "files",
+  line: [verb, code(fields.path), size(fields)],
+  body: content(fields),
+});
 const note = (describe) => (fields) => ({ group: "life", line: describe(fields) });
 
 // For each kind, a function from its fields to `{group, line, body, tone}`.
 const KINDS = new Map(
   Object.entries({
-    create: note((f) => [f.parent ? ["Forked from", runLink(f.parent)] : ["Created from", code(`${f.image}:${f.version}`)]]),
+    create: note((f) => [
+      f.parent ? ["Forked from", runLink(f.parent)] : ["Created from", code(`${f.image}:${f.version}`)],
+    ]),
     resume: note((f) => ["Resumed", f.rollback && muted(`from an earlier checkpoint: ${f.rollback.reason}`)]),
     restored: note((f) => ["Restored", f.memory_lost && badge("memory lost", "warn")]),
     restart: note((f) => ["Restarted", muted(f.reason), f.memory_lost && badge("memory lost", "warn")]),
     pause: note(() => "Paused"),
-    fork: (f, event) => ({ group: "life", line: ["Forked", h("a", { href: link(["runs", event.workspace, "forks"]) }, "See the forks")] }),
+    fork: (f, event) => ({
+      group: "life",
+      line: ["Forked", h("a", { href: link(["runs", event.workspace, "forks"]) }, "See the forks")],
+    }),
     snapshot: note((f) => ["Snapshot taken", code(f.checkpoint)]),
     end: note((f) => ["Ended", badge(f.reason, ["failed", "lost"].includes(f.reason) ? "bad" : ""), muted(f.detail)]),
-    dropped: (f) => ({ group: "life", tone: "bad", line: [`${plural(f.count ?? 1, "event")} not recorded`, muted(f.reason)] }),
+    dropped: (f) => ({
+      group: "life",
+      tone: "bad",
+      line: [`${plural(f.count ?? 1, "event")} not recorded`, muted(f.reason)],
+    }),
     network: (f) => ({ group: "network", line: ["Network rules changed", code(JSON.stringify(f.network))] }),
     file_read: file("Read"),
     file_write: file("Wrote"),
@@ -58,11 +71,27 @@ export function commandRow(start, end) {
   const isFailure = Boolean(result.exit_code || result.signal || result.timed_out || result.error);
   const text = start ? commandLine(start.fields) : "";
   const line = [
-    start ? h("code", { class: "command" }, text.length > MAX_COMMAND ? `${text.slice(0, MAX_COMMAND)}…` : text) : muted("An earlier command"),
-    h("span", { class: "result" }, end ? outcome(result, isFailure) : badge("no end yet"), start && end && muted(duration(end.time - start.time))),
+    start
+      ? h("code", { class: "command" }, text.length > MAX_COMMAND ? `${text.slice(0, MAX_COMMAND)}…` : text)
+      : muted("An earlier command"),
+    h(
+      "span",
+      { class: "result" },
+      end ? outcome(result, isFailure) : badge("no end yet"),
+      start && end && muted(duration(end.time - start.time)),
+    ),
   ];
-  const body = [text.length > MAX_COMMAND && folded("The whole command", () => h("pre", {}, text)), stream(result, "stdout"), stream(result, "stderr")];
-  return row(end && !start ? end : { ...start, fields: result }, { group: "commands", line, body, tone: isFailure && "bad" });
+  const body = [
+    text.length > MAX_COMMAND && folded("The whole command", () => h("pre", {}, text)),
+    stream(result, "stdout"),
+    stream(result, "stderr"),
+  ];
+  return row(end && !start ? end : { ...start, fields: result }, {
+    group: "commands",
+    line,
+    body,
+    tone: isFailure && "bad",
+  });
 }
 
 /** Return where a request went: its host, and its port, method and path if it had them. */
@@ -76,7 +105,13 @@ function row(event, { group, line, body, tone }) {
     "li",
     { class: `event ${tone || (error ? "bad" : "")}`, "data-group": group },
     clockTime(new Date(event.time * 1000)),
-    h("div", {}, h("div", { class: "line" }, [line].flat(Infinity).map(asElement)), body, error && h("p", { class: "problem" }, error)),
+    h(
+      "div",
+      {},
+      h("div", { class: "line" }, [line].flat(Infinity).map(asElement)),
+      body,
+      error && h("p", { class: "problem" }, error),
+    ),
   );
 }
 
@@ -87,7 +122,10 @@ function asElement(part) {
 function egress(fields) {
   const target = [code(destination(fields)), muted(fields.protocol)];
   if (fields.allowed) {
-    return { group: "network", line: ["Reached", target, answer(fields), fields.credential && muted(`with ${fields.credential}`)] };
+    return {
+      group: "network",
+      line: ["Reached", target, answer(fields), fields.credential && muted(`with ${fields.credential}`)],
+    };
   }
   const [word, tone] = fields.enforced === false ? ["would be denied", "warn"] : ["denied", "bad"];
   return { group: "denials", tone, line: [badge(word, tone), target], body: h("p", { class: "muted" }, fields.reason) };
@@ -128,7 +166,11 @@ function stream(fields, name) {
       button.ariaExpanded = button.ariaExpanded !== "true";
       element.lastChild.replaceWith(block(button.ariaExpanded === "true" ? text : end));
     };
-    const button = h("button", { "aria-expanded": "false", onclick: toggle }, `All of ${name} (${bytes(fields[`${name}_bytes`] ?? text.length)})`);
+    const button = h(
+      "button",
+      { "aria-expanded": "false", onclick: toggle },
+      `All of ${name} (${bytes(fields[`${name}_bytes`] ?? text.length)})`,
+    );
     element.prepend(button);
   }
   return element;

@@ -16,8 +16,10 @@ export function forksTab({ watched, signal }) {
   return load(signal, async () => {
     const line = await ancestry(watched.run, signal);
     const root = await new Tree(line, signal).node(line[0]);
-    if (!root.querySelector("li")) return empty("No forks", "Forks of this run, and workspaces made from its snapshots, are shown here.");
-    return h("ul", { class: "card tree" }, root);
+    if (!root.querySelector("li"))
+      return empty("No forks", "Forks of this run, and workspaces made from its snapshots, are shown here.");
+    const asList = h("a", { href: link(["runs"], { parent: watched.id }) }, "List this run's forks, with filters");
+    return [h("ul", { class: "card tree" }, root), h("p", {}, asList)];
   });
 }
 
@@ -57,7 +59,11 @@ class Tree {
     const forks = h("ul");
     const isInLine = this.line.some((each) => each.sandboxID === id);
     if (isInLine || this.#requests++ < MAX_REQUESTS) fill(forks, await this.#forks(run));
-    else fill(forks, this.#button("Find its forks", () => this.#forks(run)));
+    else
+      fill(
+        forks,
+        this.#button("Find its forks", () => this.#forks(run)),
+      );
     return h("li", {}, label, forks);
   }
 
@@ -76,7 +82,11 @@ class Tree {
   }
 
   #button(text, find) {
-    const onclick = () => find().then((items) => item.replaceWith(...items), (error) => fill(item, failure(error, onclick)));
+    const onclick = () =>
+      find().then(
+        (items) => item.replaceWith(...items),
+        (error) => fill(item, failure(error, onclick)),
+      );
     const item = h("li", {}, h("button", { class: "quiet", onclick }, text));
     return item;
   }

@@ -36,7 +36,8 @@ export class Shell {
   type(bytes) {
     for (const byte of bytes) this.#typed.push(byte);
     const send = async () => {
-      while (this.#typed.length) await this.#call("SendInput", { input: { pty: toBase64(this.#typed.splice(0, MAX_INPUT)) } });
+      while (this.#typed.length)
+        await this.#call("SendInput", { input: { pty: toBase64(this.#typed.splice(0, MAX_INPUT)) } });
     };
     return (this.#sending = this.#sending.then(send, send));
   }
@@ -72,7 +73,7 @@ function envelope(message) {
 async function* messages(body) {
   const reader = body.getReader();
   let buffer = new Uint8Array();
-  for (let read; !(read = await reader.read()).done; ) {
+  for (let read; !(read = await reader.read()).done;) {
     const joined = new Uint8Array(buffer.length + read.value.length);
     joined.set(buffer);
     joined.set(read.value, buffer.length);

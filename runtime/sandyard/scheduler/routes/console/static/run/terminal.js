@@ -14,16 +14,23 @@ export function terminalTab({ session, watched, signal }) {
   const open = async () => {
     isOpen = true;
     fill(footer, h("p", { class: "muted" }, "Shift+Tab leaves the terminal. The shell ends when you leave this run."));
-    ending = await runShell(session, watched, screen, signal).then((status) => `The shell ended: ${status}`, (error) => `The shell was cut off: ${error.message}`);
+    ending = await runShell(session, watched, screen, signal).then(
+      (status) => `The shell ended: ${status}`,
+      (error) => `The shell was cut off: ${error.message}`,
+    );
     isOpen = false;
     offer();
   };
   const offer = () => {
     if (isOpen) return;
     const button = watched.run.state === "running" && h("button", { class: "primary", onclick: open }, "Open a shell");
-    if (ending) return fill(footer, h("div", { class: "toolbar" }, h("p", { class: "muted", role: "status" }, ending), button));
+    if (ending)
+      return fill(footer, h("div", { class: "toolbar" }, h("p", { class: "muted", role: "status" }, ending), button));
     if (!button) return fill(footer, empty("It is not running", "Only a running workspace can have a shell."));
-    const invitation = empty("A shell in this workspace", "What you do is recorded in its trace. To leave this run as it is, fork it first.");
+    const invitation = empty(
+      "A shell in this workspace",
+      "What you do is recorded in its trace. To leave this run as it is, fork it first.",
+    );
     invitation.append(button);
     fill(footer, invitation);
   };
@@ -41,29 +48,44 @@ async function runShell(session, { id, workspace }, screen, signal) {
     if (data.size) firstSize.resolve(data.size);
     if (data.size) shell.resize(data.size).catch(ignore);
     if (data.keys) shell.type(data.keys).catch(ignore);
-    if (data.drawn) drawn();
+    if (data.drawn) drawn.resolve();
   };
   // Each piece waits until it is drawn, so that endless output cannot fill the browser's memory.
-  const write = (bytes) => new Promise((resolve) => ((drawn = resolve), port.postMessage(bytes)));
-  const renew = () => request("POST", path`/sandboxes/${id}/refreshes`, { body: { duration: LEASE_SECONDS } }).catch(ignore);
+  const write = (bytes) => {
+    drawn = Promise.withResolvers();
+    port.postMessage(bytes);
+    return drawn.promise;
+  };
+  const renew = () =>
+    request("POST", path`/sandboxes/${id}/refreshes`, { body: { duration: LEASE_SECONDS } }).catch(ignore);
   const kill = () => shell.kill().catch(ignore);
   const timer = setInterval(renew, (LEASE_SECONDS / 5) * 1000);
-  const running = new AbortController();
-  signal.addEventListener("abort", () => (kill(), clearInterval(timer)), { signal: running.signal });
-  addEventListener("pagehide", kill, { signal: running.signal });
+  const left = new Promise((resolve) => signal.addEventListener("abort", resolve));
+  addEventListener("pagehide", kill);
   renew();
   try {
-    return await shell.run(await firstSize.promise, write, signal);
+    // Leaving the page removes the frame, which then never answers a write.
+    return await Promise.race([
+      firstSize.promise.then((size) => shell.run(size, write, signal)),
+      left.then(() => signal.throwIfAborted()),
+    ]);
+  } catch (error) {
+    kill();
+    throw error;
   } finally {
     port.onmessage = null;
     clearInterval(timer);
-    running.abort();
+    removeEventListener("pagehide", kill);
   }
 }
 
 /** Put a new terminal on the screen, and return the port that leads to it. */
 async function openFrame(screen) {
-  const frame = h("iframe", { title: "Terminal", sandbox: "allow-scripts", src: new URL("../terminal/frame.html", import.meta.url) });
+  const frame = h("iframe", {
+    title: "Terminal",
+    sandbox: "allow-scripts",
+    src: new URL("../terminal/frame.html", import.meta.url),
+  });
   await new Promise((resolve) => {
     frame.addEventListener("load", resolve, { once: true });
     fill(screen, frame);

@@ -26,8 +26,14 @@ export function timelineTab({ watched, signal }) {
     fill(view, new Timeline(watched, AbortSignal.any([signal, reading.signal]), () => open(true)).open(fromEnd));
   };
   open(false);
-  const jumps = [h("button", { onclick: () => open(false) }, "Start"), h("button", { onclick: () => open(true) }, "End")];
-  return [h("div", { class: "toolbar" }, filter, h("div", { class: "actions", role: "group", "aria-label": "Go to" }, jumps)), view];
+  const jumps = [
+    h("button", { onclick: () => open(false) }, "↑ Oldest"),
+    h("button", { onclick: () => open(true) }, "↓ Newest"),
+  ];
+  return [
+    h("div", { class: "toolbar" }, filter, h("div", { class: "actions", role: "group", "aria-label": "Go to" }, jumps)),
+    view,
+  ];
 }
 
 /** One unbroken stretch of a trace, which can grow at both ends. */
@@ -47,9 +53,17 @@ class Timeline {
   }
 
   async #fetch(query) {
-    const reply = await request("GET", path`/sandboxes/${this.watched.id}/trace`, { query: { limit: PAGE, ...query }, signal: this.signal });
-    const events = (await reply.text()).split("\n").filter(Boolean).map((line) => JSON.parse(line));
-    const [next, previous, state] = ["x-next-token", "x-previous-token", "x-trace-state"].map((name) => reply.headers.get(name));
+    const reply = await request("GET", path`/sandboxes/${this.watched.id}/trace`, {
+      query: { limit: PAGE, ...query },
+      signal: this.signal,
+    });
+    const events = (await reply.text())
+      .split("\n")
+      .filter(Boolean)
+      .map((line) => ({ fields: {}, ...JSON.parse(line) }));
+    const [next, previous, state] = ["x-next-token", "x-previous-token", "x-trace-state"].map((name) =>
+      reply.headers.get(name),
+    );
     return { events, next, previous, state };
   }
 
@@ -65,14 +79,18 @@ class Timeline {
         if (query.before) this.#offerEarlier(page.previous);
         this.#list.append(...this.#rows(page.events));
         query = { after: page.next };
-        isLive = page.state === "waiting" || (isLive && page.state === "more");
-        isLive &&= !page.events.length || this.#list.children.length < MAX_FOLLOWED_ROWS;
+        const isFull = page.events.length > 0 && this.#list.children.length > MAX_FOLLOWED_ROWS;
+        isLive = !isFull && (page.state === "waiting" || (isLive && page.state === "more"));
         fill(this.#below, this.#footer(page.state, isLive, query));
         if (shouldScroll) this.#below.scrollIntoView({ block: "end" });
         if (!isLive) return;
         if (page.state === "more") continue;
       } catch (error) {
-        if (!(isLive && isTemporary(error))) return fill(this.#below, failure(error, () => this.#readOn(query)));
+        if (!(isLive && isTemporary(error)))
+          return fill(
+            this.#below,
+            failure(error, () => this.#readOn(query)),
+          );
         fill(this.#below, loading("Reconnecting"));
       }
       await pause(POLL_SECONDS, this.signal).catch(() => {});
@@ -82,10 +100,21 @@ class Timeline {
   #footer(state, isLive, query) {
     if (isLive) {
       const isPaused = this.watched.run.state === "paused";
-      return h("p", { class: isPaused ? "muted" : "live" }, isPaused ? "The workspace is paused." : "Live. New events show within a few seconds.");
+      return h(
+        "p",
+        { class: isPaused ? "muted" : "live" },
+        isPaused ? "The workspace is paused." : "Live. New events show within a few seconds.",
+      );
     }
-    if (state === "complete") return !this.#list.children.length && empty("This run has no trace", "Its host was lost before it recorded anything, or the trace has expired.");
-    return [h("button", { onclick: () => this.#readOn(query) }, "Show more"), h("button", { onclick: this.jumpToEnd }, "Skip to the end")];
+    if (state === "complete")
+      return (
+        !this.#list.children.length &&
+        empty("This run has no trace", "Its host was lost before it recorded anything, or the trace has expired.")
+      );
+    return [
+      h("button", { onclick: () => this.#readOn(query) }, "Show more"),
+      h("button", { onclick: this.jumpToEnd }, "Skip to the end"),
+    ];
   }
 
   #offerEarlier(before) {
