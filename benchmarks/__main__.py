@@ -18,6 +18,7 @@ NAMES = (
     "images",
     "templates",
     "interpreter",
+    "console",
     "restore",
     "runs",
     "scale",

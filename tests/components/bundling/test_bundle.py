@@ -119,6 +119,10 @@ def test_two_builds_give_the_same_bytes_with_the_targets_wheels_and_nothing_need
     assert not any(
         name.startswith(("pulumi", "moto", "sandyard/host", "sandyard/cli", "botocore/data/rds/")) for name in names
     )
+    # The hash of what its makers' packages build to. See requirements/xterm.in.
+    xterm = zipfile.ZipFile(bundles[0].path).read("sandyard/scheduler/routes/console/static/terminal/xterm.js")
+    assert hashlib.sha256(xterm).hexdigest() == "cc19cbe38d4f79b91aefd6e63b75e39c31d0ef8b045dd7de21706fe5c95b5907"
+    assert not any(name.startswith("nicegui") for name in names)
     assert bundles[0].path.stat().st_size < 50_000_000
 
 
