@@ -12,7 +12,7 @@ from sandyard.store.traces.archives import DamagedTraceError
 
 T = TypeVar("T")
 
-# A request that looks for rare events gives up its search after this long.
+# A request reads for at most this long, and then answers with what it has found.
 SEARCH_SECONDS = 10
 POSITION = r"[0-9]{1,9}\.[0-9]{1,12}"
 TOKEN = rf"{POSITION}(\.[0-9]{{1,13}})?"

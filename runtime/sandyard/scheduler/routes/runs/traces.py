@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.context import Reply
-from sandyard.scheduler.routes.runs.context import POSITION, TOKEN, TraceReadingRoutes
+from sandyard.scheduler.routes.runs.context import POSITION, TOKEN, TraceReadingRoutes, with_time_left
 from sandyard.spec.units import KIB
 from sandyard.store.runs.trace_reader import END, START, Placed, Position, TraceReader
 from sandyard.store.traces import events
@@ -114,7 +114,7 @@ def _fill(found: Iterator[Placed], limit: int) -> _Page:
     """Take as many events as fit in a page."""
     taken: list[Placed] = []
     lines, bytes_left = [], MAX_PAGE_BYTES
-    for event in found:
+    for event, has_time in with_time_left(found):
         size = len(json.dumps(line := _as_text(event.data)))
         if size > MAX_EVENT_BYTES:
             size = len(json.dumps(line := _shortened(event)))
@@ -122,6 +122,8 @@ def _fill(found: Iterator[Placed], limit: int) -> _Page:
             return _Page(taken, lines, is_cut=True)
         taken.append(event)
         lines.append(line)
+        if not has_time:  # its events are spread over very many segments or generations
+            return _Page(taken, lines, is_cut=True)
     return _Page(taken, lines, is_cut=False)
 
 
