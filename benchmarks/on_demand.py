@@ -87,7 +87,7 @@ def _measure(store: Any, work: Callable[[], object]) -> Start:
 def _pull_and_run(store: Any, docker: Docker, name: str) -> Start:
     def work() -> None:
         docker("pull", "--quiet", name)
-        docker("run", "--rm", "--network", "none", name, "bash", "-c", COMMAND)
+        docker("run", "--rm", "--network", "none", name, "sh", "-c", COMMAND)
 
     start = _measure(store, work)
     docker("rmi", name)

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import random
 import signal
 import sqlite3
 import sys
@@ -17,9 +16,9 @@ def row(number):
 
 
 def run(mebibytes):
-    held = bytearray(random.Random(0).randbytes(2**20)) * mebibytes
-    for page in range(0, len(held), 4096):
-        held[page : page + 8] = page.to_bytes(8, "big")
+    held = bytearray(mebibytes * 2**20)
+    for at in range(0, len(held), 4096):
+        held[at : at + 4096] = (b"held by a process, at %010d" % at) * 128
     asked = []
     signal.signal(signal.SIGUSR1, lambda *_: asked.append(True))
     database = sqlite3.connect(DATABASE, timeout=300, isolation_level=None)

@@ -1,33 +1,41 @@
 """Workspaces that start before their snapshot's download has ended, with the real FUSE server and fetchers."""
 
+import hashlib
+import os
 import random
 import shlex
 import signal
-import threading
+import subprocess
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from mmap import PROT_READ, mmap
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
+from sandyard.base_files.agent_drive import MOUNT_POINT, python_command
 from sandyard.host.drivers.base import ROOT_DRIVE, DriverError
 from sandyard.host.snapshot_cache import SnapshotCorruptError
 from sandyard.host.snapshot_cache.files import merged, unshared
+from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.runtime.snapshots import MANIFESTS_PREFIX, PACKS_PREFIX
+from sandyard.spec.units import GIB
 from sandyard.store.snapshots.format import Contents, parse_manifest
 from tests.support.host.driver_rig import CONTAINER, REAL, STAND_IN
 from tests.support.host.folder_store import FolderStore
-from tests.support.host.machine import base_image
 from tests.support.host.on_demand_lab import Lab, lab_on
+from tests.support.host.snapshots import noise
 from tests.support.waiting import wait_with_backoff
 
 IMAGE = "images/app/1"
-DATABASE = f"python3 -c {shlex.quote(Path(__file__).with_name('database.py').read_text())}"
+DATABASE = shlex.join([*python_command(MOUNT_POINT), "-c", Path(__file__).with_name("database.py").read_text()])
+SHIPPED = noise(2048)  # the image's one large file
 FILE = "/var/tmp/noise"
-MAKE_FILE = f"head -c 12M /dev/urandom >{FILE}; sync {FILE}; sha256sum <{FILE}"
+MAKE_FILE = f"head -c 12000000 /dev/urandom >{FILE}; sync; sha256sum <{FILE}"
 HASH_FILE = f"sha256sum <{FILE}"
 
 
@@ -36,7 +44,7 @@ class Hosts(NamedTuple):
     store: FolderStore
     here: Lab  # has the image
     there: Lab
-    spec: object
+    spec: ImageSpec
 
     def start(self, lab, snapshot_id):
         workspace_id = uuid.uuid4().hex[:12]
@@ -59,14 +67,30 @@ class Hosts(NamedTuple):
         return Contents(manifest, self.store.path(PACKS_PREFIX + manifest.index).read_bytes())
 
 
+def tiny_disk(host, tree):
+    """A snapshot with little but SHIPPED, so that it moves quickly. Its programs are the agent drive's."""
+    for name in (".sandyard", "bin", "dev", "etc", "media", "proc", "root", "run", "sys", "tmp", "var/tmp"):
+        (tree / name).mkdir(parents=True)
+    for name in ("cat", "head", "mkdir", "seq", "setsid", "sh", "sha256sum", "sleep", "sync", "tee"):
+        (tree / "bin" / name).symlink_to(MOUNT_POINT / "bin/busybox")
+    (tree / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
+    (tree / "etc/group").write_text("root:x:0:\n")
+    (tree / "shipped").write_bytes(SHIPPED)
+    folder = host.new_folder()
+    subprocess.run(["mkfs.ext4", "-q", "-b4096", "-d", tree, host.path(folder) / ROOT_DRIVE, "1G"], check=True)
+    return folder
+
+
 @pytest.fixture(scope="module")
 def hosts(request, tmp_path_factory):
     kind, store = request.param, FolderStore(tmp_path_factory.mktemp("bucket"))
     # On x86, memory past 3 GiB is a second region. The guest fills that first, and the held memory is larger.
-    spec = base_image(resources={"cpus": 1, "memory": "3328MiB" if kind == "firecracker" else "256MiB", "disk": "1GiB"})
+    spec = ImageSpec(
+        user="root", resources={"cpus": 1, "memory": "3200MiB" if kind == "firecracker" else "256MiB", "disk": "1GiB"}
+    )
     with ExitStack() as stack:
         here, there = (stack.enter_context(lab_on(store, kind, tmp_path_factory.mktemp("programs"))) for _ in range(2))
-        here.call("driver.start", "first", spec, None, here.host.snapshot_of(spec))
+        here.call("driver.start", "first", spec, None, tiny_disk(here.host, tmp_path_factory.mktemp("tree")))
         here.call("pause", "first", IMAGE, None)
         yield Hosts(kind, store, here, there, spec)
 
@@ -87,26 +111,21 @@ def on(*kinds):
 
 
 @contextmanager
-def killing_fetchers(lab, roles, seed, longest):
-    """Kill a fetcher at random moments, each up to `longest` seconds after the one before was replaced."""
-    chance, is_over, kills = random.Random(seed), threading.Event(), []
+def killing(lab, role, moments):
+    """Kill a fetcher once for each moment: that many seconds into the block, or after the last was replaced."""
 
     def kill():
-        while not is_over.wait(chance.uniform(0, longest)) and len(kills) < 4:
-            socket = lab.host.machine.run_dir / "fetchers" / (role := chance.choice(roles))
-            before = socket.stat().st_ctime_ns if socket.exists() else 0
+        socket = lab.host.machine.run_dir / "fetchers" / role
+        for seconds in moments:
+            time.sleep(seconds)
+            before = socket.stat().st_ctime_ns
             lab.signal(role, signal.SIGKILL)
-            kills.append(role)
-            wait_with_backoff(lambda: socket.exists() and socket.stat().st_ctime_ns != before)  # noqa: B023
+            wait_with_backoff(lambda before=before: socket.exists() and socket.stat().st_ctime_ns != before)
 
     with ThreadPoolExecutor(1) as pool:
         killer = pool.submit(kill)
-        try:
-            yield
-        finally:
-            is_over.set()
+        yield
         killer.result()
-    assert kills
 
 
 def check_database(lab, workspace):
@@ -115,9 +134,13 @@ def check_database(lab, workspace):
 
 
 @on(CONTAINER, STAND_IN, REAL)
+@pytest.mark.timeout(3000)
 def test_memory_and_a_database_survive_two_moves_and_killed_fetchers(hosts):
     here, there, is_real = hosts.here, hosts.there, hosts.kind == "firecracker"
-    run = f"setsid {DATABASE} run {300 if is_real else 1} &>/tmp/log & until [ -e /dev/shm/pid ]; do sleep 0.1; done"
+    chance = random.Random(os.environ.get("SANDYARD_TEST_SEED", "0"))
+    moment = partial(chance.uniform, 0, 10 if is_real else 0.3)
+    run = f"mkdir -p /dev/shm; setsid {DATABASE} run {160 if is_real else 1} >/tmp/log 2>&1 &"
+    run += " until [ -e /dev/shm/pid ]; do sleep 0.1; done"
     workspace = hosts.start(here, IMAGE)
     digest = here.output(workspace, MAKE_FILE)
     here.output(workspace, run)
@@ -125,18 +148,20 @@ def test_memory_and_a_database_survive_two_moves_and_killed_fetchers(hosts):
     first = hosts.pause(here, workspace)
 
     there.hold_bulk_download()
-    with killing_fetchers(there, ["urgent"], seed=1, longest=3 if is_real else 0.3):
+    with killing(there, "urgent", [moment()]):
         workspace = hosts.start(there, first)
+    with killing(there, "urgent", [moment()]):
         if not is_real:  # only a real microVM keeps its processes
             there.output(workspace, run)
         more_rows, memory_there = check_database(there, workspace)
     assert (more_rows > rows, memory_there) == (True, memory)
-    note = there.output(workspace, "head -c 1M /dev/urandom | tee /var/tmp/note | sha256sum")
+    note = there.output(workspace, "head -c 1000000 /dev/urandom | tee /var/tmp/note | sha256sum")
+    assert there.output(workspace, "head -c 999999 /shipped | sha256sum")[:64] == sha256(SHIPPED[:999999])
     assert there.call("cache.has", first) is there.call("cache.has", IMAGE) is False
 
     with ThreadPoolExecutor(1) as pool:
         pausing = pool.submit(hosts.pause, there, workspace, [first])
-        with killing_fetchers(there, ["bulk"], seed=2, longest=3 if is_real else 0.3):
+        with killing(there, "bulk", [moment(), moment() / 3]):
             second = pausing.result()
 
     workspace = hosts.start(here, second)
@@ -147,6 +172,17 @@ def test_memory_and_a_database_survive_two_moves_and_killed_fetchers(hosts):
     for sender, receiver, snapshot in ((here, there, first), (there, here, second)):
         ours, theirs = (lab.host.path(lab.call("download", snapshot)) for lab in (sender, receiver))
         assert_same_files(ours, theirs)
+    assert here.output(workspace, "sha256sum /shipped")[:64] == sha256(SHIPPED)
+    if is_real:
+        path, held = theirs / "memory", b"held by a process, at 0"
+        below = [(start, min(end, 3 * GIB)) for start, end in unshared(path, None) if start < 3 * GIB]
+        with path.open("rb") as file, mmap(file.fileno(), 0, prot=PROT_READ) as saved:
+            assert any(saved.find(held, *span) >= 0 for span in below), "nothing was held below the gap"
+            assert saved.find(held, 3 * GIB) >= 0, "nothing was held above the gap"
+
+
+def sha256(content):
+    return hashlib.sha256(content).hexdigest()
 
 
 def assert_same_files(ours, theirs):
@@ -169,7 +205,7 @@ def test_the_working_set_comes_first_and_is_handed_on(hosts):
     recorded = store.path(PACKS_PREFIX + hosts.contents(checkpoint).manifest.working_sets.recorded)
     there.hold_bulk_download()
     workspace = hosts.start(there, checkpoint)
-    there.output(workspace, f"head -c 3M {FILE} >/dev/null")
+    there.output(workspace, f"head -c 4000000 {FILE} >/dev/null")
     wait_with_backoff(recorded.exists, "the recording of its working set")
     there.call("driver.stop", workspace)
     there.signal("bulk", signal.SIGCONT)
@@ -203,7 +239,7 @@ def test_a_damaged_chunk_is_never_served(hosts, damage):
         pack.write_bytes(good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :])
 
     workspace = hosts.start(there, checkpoint)
-    assert b"Input/output error" in there.host.shell(workspace, HASH_FILE).stderr
+    assert b"Input/output error" in there.shell(workspace, HASH_FILE).stderr
     with pytest.raises(DriverError, match="cannot be downloaded"):
         hosts.pause(there, workspace)
     with pytest.raises(SnapshotCorruptError):
@@ -247,10 +283,10 @@ def test_no_commit_is_lost_with_the_fuse_server(hosts, seed):
     checkpoint, digest = hosts.paused_with_file()
     there.hold_bulk_download()
     workspace = hosts.start(there, checkpoint)
-    append = "for n in $(seq 9999); do echo $n >/var/tmp/$n && sync /var/tmp/$n /var/tmp || break; echo $n; done"
+    append = "cd /var/tmp; for n in $(seq 9999); do echo $n >$n && sync $n && sync . || break; echo $n; done"
     with ThreadPoolExecutor(1) as pool:
-        writing = pool.submit(there.host.shell, workspace, append)
-        wait_with_backoff(lambda: there.host.shell(workspace, "test -e /var/tmp/3").exit_code == 0)
+        writing = pool.submit(there.shell, workspace, append)
+        wait_with_backoff(lambda: there.shell(workspace, "test -e /var/tmp/3").exit_code == 0)
         time.sleep(random.Random(seed).uniform(0, 0.3))
         there.signal("server", signal.SIGKILL)
         acknowledged = writing.result().stdout.decode().split()

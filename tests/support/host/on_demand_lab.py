@@ -18,7 +18,7 @@ from types import SimpleNamespace
 
 from sandyard.base_files.agent_drive import AGENT_COMMAND, build_agent_drive
 from sandyard.base_files.kernel import build_kernel
-from sandyard.host.drivers.linux.disks import reflink_files
+from sandyard.guest import client
 from sandyard.host.drivers.select import make_driver
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.snapshot_cache.fetcher import FetcherProcesses
@@ -29,7 +29,7 @@ from tests.support import firecracker_stand_in
 from tests.support.host.driver_server import answer, ask
 from tests.support.host.folder_store import BUCKET
 from tests.support.host.machine import CACHE_DIR, debian_mirror, isolated_host
-from tests.support.waiting import wait_with_backoff
+from tests.support.waiting import LONG_TIMEOUT, wait_with_backoff
 
 
 class Lab:
@@ -45,6 +45,7 @@ class Lab:
             self._process.kill()
             self._process.wait()
             wait_with_backoff(lambda: not self.pids("urgent") + self.pids("bulk"), "the fetchers' end with the agent")
+            (self.host.machine.run_dir / "fetchers/bulk").unlink(missing_ok=True)
         self._address = str(self.host.folder / f"lab-{uuid.uuid4().hex[:8]}")
         arguments = [self._driver, self.host.machine.model_dump_json(), self._address, debian_mirror()]
         environment = os.environ | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{self._port}"}
@@ -61,8 +62,11 @@ class Lab:
     def call(self, name, *arguments, **options):
         return ask(self._address, name, arguments, options)
 
-    def output(self, workspace_id, command, **options):
-        result = self.host.shell(workspace_id, command, **options)
+    def shell(self, workspace_id, command):
+        return client.run(self.host.agent_socket(workspace_id), ["sh", "-c", command], timeout=LONG_TIMEOUT)
+
+    def output(self, workspace_id, command):
+        result = self.shell(workspace_id, command)
         assert result.exit_code == 0, result
         return result.stdout.decode().strip()
 
@@ -84,7 +88,7 @@ class Lab:
     def hold_bulk_download(self):
         """Stop the bulk fetcher, so that only what a workspace asks for arrives. Killing it lets the download go on."""
         self.call("start_bulk_fetcher")
-        wait_with_backoff(lambda: self.pids("bulk"), "the bulk fetcher's start")
+        wait_with_backoff((self.host.machine.run_dir / "fetchers/bulk").exists, "the bulk fetcher's start")
         self.signal("bulk", signal.SIGSTOP)
 
 
@@ -121,11 +125,6 @@ class _Agent:
 
     def set_watchdog_timeout(self, seconds):
         self.driver.watchdog.timeout = seconds
-
-    def publish(self, snapshot_id, source):
-        with self.cache.draft(snapshot_id) as folder:
-            reflink_files(source, folder)
-        return self.cache.upload(snapshot_id)
 
     def download(self, snapshot_id):
         with self.cache.using(snapshot_id) as folder:
