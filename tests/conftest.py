@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import settings
 
+_OWN_PREFIXES = ("AWS_", "DAYTONA_", "E2B_", "PULUMI_")
 # Set before anything imports boto3 or pulumi: no test may reach a real account or a metadata address.
-for name in [name for name in os.environ if name.startswith(("AWS_", "E2B_", "PULUMI_")) and name != "AWS_CA_BUNDLE"]:
+for name in [name for name in os.environ if name.startswith(_OWN_PREFIXES) and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pulumi
 import pulumi_aws as aws
 
+from sandyard.spec.runtime.daytona import GATEWAY_PATH
 from sandyard.spec.runtime.host import GATEWAY_HEALTH_PATH, GATEWAY_PORT
 from sandyard.spec.stack_account import IngressConfig
 from sandyard_aws.resources.cloudfront import API, ROUTE_HEADER, SANDBOX, CloudFrontDistributions, admit_cloudfront
@@ -72,7 +73,7 @@ class Ingress(Component):
     host_rules: list[aws.vpc.SecurityGroupEgressRule | aws.vpc.SecurityGroupIngressRule]
     """The rules that let the load balancer reach hosts. Created by `connect_hosts`."""
     listener_rules: dict[str, aws.lb.ListenerRule]
-    """The listener's rules: `by-header`, and with a domain `by-name` and `api-by-name`."""
+    """The listener's rules: `by-header`, `by-path` (not with CloudFront), `by-name` and `api-by-name` (domain)."""
     api_permission: aws.lambda_.Permission
     """The permission for the load balancer to invoke the API function. Created by `connect_api`."""
     api_attachment: aws.lb.TargetGroupAttachment
@@ -232,6 +233,8 @@ class Ingress(Component):
         self._forward("by-header", 10, _has_header(*header), self.host_targets)
         if config.domain:
             self._forward("by-name", 20, _has_host(f"*-*.{config.domain}"), self.host_targets)
+        if config.visibility != "cloudfront":  # there, Daytona's clients are given the workspaces' distribution
+            self._forward("by-path", 30, _has_path(f"{GATEWAY_PATH}/*"), self.host_targets)
 
     def _forward(
         self, how: str, priority: int, condition: aws.lb.ListenerRuleConditionArgs, targets: aws.lb.TargetGroup
@@ -257,6 +260,10 @@ class Ingress(Component):
 def _has_header(name: str, pattern: str) -> aws.lb.ListenerRuleConditionArgs:
     header = aws.lb.ListenerRuleConditionHttpHeaderArgs(http_header_name=name, values=[pattern])
     return aws.lb.ListenerRuleConditionArgs(http_header=header)
+
+
+def _has_path(pattern: str) -> aws.lb.ListenerRuleConditionArgs:
+    return aws.lb.ListenerRuleConditionArgs(path_pattern=aws.lb.ListenerRuleConditionPathPatternArgs(values=[pattern]))
 
 
 def _has_host(pattern: str) -> aws.lb.ListenerRuleConditionArgs:

@@ -259,6 +259,7 @@ class Platform(Component):
         self.storage.grant_compact_traces(scheduler.tick_role)
         self.storage.grant_collect_snapshots(scheduler.tick_role)
         self.storage.grant_submit_templates(scheduler.api_role)
+        self.storage.grant_upload_sessions(scheduler.api_role)
         self.storage.grant_erase_logins(scheduler.tick_role)
         may_resize = self.host_fleet.grant_resize(scheduler.tick_role, list(self.fleets.values()))
         self.host_image.grant_read_pointer(scheduler.tick_role)
@@ -269,7 +270,9 @@ class Platform(Component):
         groups = {name: [group.name for group in fleet.groups] for name, fleet in fleets.items()}
         policy = with_own_addresses(self.policy, self.stack.config, self.ingress, self.lookup())
         names = pulumi.Output.all(policy, scheduler.tick.name, groups, self.host_image.pointer.name, sources)
-        settings = names.apply(lambda known: platform_settings(self.stack, *known))
+        settings = pulumi.Output.all(names, self.storage.upload_role.arn).apply(
+            lambda known: platform_settings(self.stack, *known[0]).model_copy(update={"upload_role": known[1]})
+        )
         scheduler.start(checked_pins(self.stack, scheduler.table.name, self.lookup()).apply(lambda _: settings))
         needs = [scheduler, self.storage, self.egress_allowlist, self.snapshot_pipeline, self.host_image, may_resize]
         for fleet in fleets.values():

@@ -15,7 +15,14 @@ from sandyard.spec.runtime.snapshots import (
     SECRETS_PREFIX,
     SNAPSHOTS_PREFIX,
 )
-from sandyard.spec.runtime.templates import KEEP_UPLOADS_DAYS, LOGINS_PREFIX, UPLOADS_PREFIX, template_id
+from sandyard.spec.runtime.templates import (
+    KEEP_UPLOADS_DAYS,
+    LOGINS_PREFIX,
+    TEAM_TAG,
+    UPLOADS_PREFIX,
+    contexts_prefix,
+    template_id,
+)
 from sandyard.spec.runtime.trace import ARCHIVE_PREFIX, INCOMING_PREFIX, TRACES_PREFIX, TraceSettings
 from sandyard.spec.runtime.version_manifest import manifest_key
 from sandyard.spec.stack.sections.data import DataConfig
@@ -119,6 +126,8 @@ class Storage(Component):
     """The object that says which stack has adopted the bucket, if `adopt` is given."""
     logging: aws.s3.BucketLogging | None = None
     """The setting that sends access logs to `log_bucket`, if that is given."""
+    upload_role: aws.iam.Role
+    """The role whose sessions clients get, to upload an image's files. Created by `grant_upload_sessions`."""
 
     def __init__(self, name: str, args: StorageArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Storage", name, args, opts)
@@ -201,6 +210,22 @@ class Storage(Component):
         read = allow(["s3:GetObject"], self._below(UPLOADS_PREFIX, BUILD_LOGS_PREFIX))
         upload = allow(["s3:PutObject"], self._below(UPLOADS_PREFIX))
         return self._grant(role, "submit-templates", self._list(), read, upload, self._create_only(LOGINS_PREFIX))
+
+    def grant_upload_sessions(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
+        """Let `role` give a client credentials for one team's folder of uploads. This creates `upload_role`.
+
+        Daytona's SDKs upload an image's local files with an S3 client of their own, for which no URL can be signed.
+        """
+        actions = ["sts:AssumeRole", "sts:TagSession"]
+        trust = document({"Effect": "Allow", "Action": actions, "Principal": {"AWS": role.arn}})
+        self.upload_role = aws.iam.Role(f"{self.name}-upload", assume_role_policy=trust, opts=self.child())
+        self.roles["upload"] = self.upload_role
+        own = contexts_prefix(f"${{aws:PrincipalTag/{TEAM_TAG}}}")
+        # S3 takes a missing object's key as the prefix, and so answers 404, which the SDK needs.
+        find = allow(["s3:ListBucket"], [self.bucket.arn], {"StringLike": {"s3:prefix": f"{own}*"}})
+        write = allow(["s3:GetObject", "s3:PutObject", "s3:AbortMultipartUpload"], self._below(own))
+        self._grant(self.upload_role, "upload-contexts", find, write)
+        return grant(self, role, "upload-sessions", allow(actions, [self.upload_role.arn]))
 
     def grant_build_templates(
         self, role: aws.iam.Role, only_team: str | None = None, except_teams: Sequence[str] = ()

@@ -30,15 +30,16 @@ def test_allow_from_is_the_only_way_to_the_api_commands_and_ports(prod):
     assert prod.one("Permission")["sourceArn"] == prod.one("TargetGroup", "sandyard-api").arn
 
 
-def test_the_header_and_the_name_each_lead_to_the_hosts_and_all_else_to_the_api(prod):
+def test_the_header_the_name_and_the_path_each_lead_to_the_hosts_and_all_else_to_the_api(prod):
     rules = sorted(prod.all("ListenerRule"), key=lambda rule: rule["priority"])
     assert [rule["conditions"] for rule in rules] == [
         [{"hostHeader": {"values": ["api.agents.example.com"]}}],
         [{"httpHeader": {"httpHeaderName": "E2b-Sandbox-Id", "values": ["?*"]}}],
         [{"hostHeader": {"values": ["*-*.agents.example.com"]}}],
+        [{"pathPattern": {"values": ["/daytona-sandbox/*"]}}],
     ]
     hosts, api = prod.one("TargetGroup", "sandyard-hosts"), prod.one("TargetGroup", "sandyard-api")
-    assert [rule["actions"][0]["targetGroupArn"] for rule in rules] == [api.arn, hosts.arn, hosts.arn]
+    assert [rule["actions"][0]["targetGroupArn"] for rule in rules] == [api.arn, hosts.arn, hosts.arn, hosts.arn]
     assert prod.one("Group")["targetGroupArns"] == [hosts.arn]
     assert prod.one("Listener")["defaultActions"][0]["targetGroupArn"] == api.arn
     assert api["lambdaMultiValueHeadersEnabled"] is True
@@ -81,7 +82,7 @@ def test_alone_and_without_a_domain_it_serves_plain_http_by_header():
     made = run_program(lambda: Ingress("own", IngressArgs(config=config, vpc_id="vpc-1", subnets={})))
     assert sources(made, "own-entrance") == {("10.0.0.0/8", 80, 80), ("192.0.2.7/32", 80, 80)}
     assert made.one("Listener")["protocol"] == "HTTP"
-    assert made.one("ListenerRule").name == "own-by-header"
+    assert {rule.name for rule in made.all("ListenerRule")} == {"own-by-header", "own-by-path"}
 
 
 def test_the_outputs_have_what_peering_needs():

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sandyard.client.errors import CliError
 from sandyard.client.pulumi_cli import require_pulumi, selected_stack
+from sandyard.spec.runtime.daytona import API_PATH, NEWER_API_PATH
 
 if TYPE_CHECKING:
     import boto3
@@ -115,7 +116,7 @@ def choose_team(store: "Store", team: str | None) -> str:
 
 
 def sdk_addresses(stack: DeployedStack) -> dict[str, str]:
-    """Return the variables that point the SDK at a stack. An empty value means that the variable is to be unset."""
+    """Return the variables that point the SDKs at a stack. An empty value means that the variable is to be unset."""
     outputs = stack.outputs
     # With a domain and TLS, the SDK reaches each workspace by its own name, which signed URLs need.
     has_own_names = outputs["apiUrl"] == f"https://api.{outputs.get('domain')}"
@@ -123,6 +124,10 @@ def sdk_addresses(stack: DeployedStack) -> dict[str, str]:
         "E2B_API_URL": outputs["apiUrl"],
         "E2B_SANDBOX_URL": "" if has_own_names else outputs.get("sandboxUrl") or "",
         "E2B_DOMAIN": outputs.get("domain") or "",
+        # Each release of Daytona's SDK reads another of these, and without it calls Daytona's own cloud.
+        "DAYTONA_API_URL": outputs["apiUrl"] + API_PATH,
+        "DAYTONA_V0_API_URL": outputs["apiUrl"] + API_PATH,
+        "DAYTONA_V2_API_URL": outputs["apiUrl"] + NEWER_API_PATH,
     } | _local_trust(outputs["apiUrl"])
 
 

@@ -34,6 +34,12 @@ class RefusalError(Exception):
         return {"code": self.code, "message": str(self)}
 
 
+class WorkspaceNotFoundError(RefusalError):
+    """The workspace cannot take a request: it does not exist, has ended, or `is_paused`."""
+
+    is_paused = False
+
+
 def invalid(message: str) -> RefusalError:
     return RefusalError("invalid_argument", message)
 
@@ -43,10 +49,11 @@ def unsupported(what: str, instead: str) -> RefusalError:
 
 
 # The SDK recognises the next two by their status and text. It takes any other 502 for a dead workspace as well.
-def workspace_not_found(workspace_id: str, reason: str | None = None) -> RefusalError:
-    return RefusalError(
-        "unavailable", f"workspace {workspace_id} was not found" + (f": {reason}" if reason else ""), 502
-    )
+def workspace_not_found(workspace_id: str, reason: str | None = None, *, is_paused: bool = False) -> RefusalError:
+    message = f"workspace {workspace_id} was not found" + (f": {reason}" if reason else "")
+    error = WorkspaceNotFoundError("unavailable", message, 502)
+    error.is_paused = is_paused
+    return error
 
 
 def port_not_open(port: int) -> RefusalError:

@@ -45,7 +45,7 @@ class ReadyWaiter:
                 if not self._should_wake():
                     why = why_paused(self.workspace) if self._may_give_reasons else None
                     reason = "it is paused; connect to it to resume it" + (f": {why}" if why else "")
-                    raise workspace_not_found(self.workspace.id, reason)
+                    raise workspace_not_found(self.workspace.id, reason, is_paused=True)
                 await self._cache.wake(self.workspace.id)
             elif self.workspace.state == "starting" and self.workspace.host == self._machine.instance_id:
                 if await self._has_start_ended():
@@ -88,7 +88,7 @@ class ReadyWaiter:
         generation, restart = self.workspace.generation, self.workspace.restart
         await self._read(max_age=0)
         if self.workspace.state in ("pausing", "paused") or self.workspace.generation != generation:
-            raise workspace_not_found(self.workspace.id, f"it was paused during this request{detail}")
+            raise workspace_not_found(self.workspace.id, f"it was paused during this request{detail}", is_paused=True)
         if self.workspace.restart and self.workspace.restart != restart:
             why = f": {describe_restart(self.workspace.restart)}" if self._may_give_reasons else ""
             raise RefusalError(

@@ -10,6 +10,7 @@ from aiohttp import hdrs, web
 
 from sandyard.gateway import forwarding
 from sandyard.gateway.agent import Agent
+from sandyard.gateway.daytona.service import ToolboxService
 from sandyard.gateway.envd import connect_rpc
 from sandyard.gateway.envd.service import EnvdService, allow_any_origin
 from sandyard.gateway.errors import RefusalError, invalid
@@ -19,7 +20,7 @@ from sandyard.gateway.ports.service import PortService
 from sandyard.gateway.ready_waiter import ReadyWaiter
 from sandyard.gateway.relay import Relay
 from sandyard.gateway.relay_tracker import RelayTracker
-from sandyard.gateway.routing import ID_HEADER, find_target
+from sandyard.gateway.routing import ID_HEADER, TOOLBOX, find_target
 from sandyard.gateway.service import Authorization, Service
 from sandyard.gateway.store_cache import StoreCache
 from sandyard.guest.protocol import CHUNK, AgentError
@@ -43,19 +44,21 @@ class Gateway:
         self._relay = relay
         self._tracker = tracker
         feed = TraceFeed(machine, GATEWAY)
-        self._envd = EnvdService(cache, feed)
+        self._toolbox = ToolboxService(cache, feed)
+        self._protocols: dict[int, Service] = {ENVD_PORT: EnvdService(cache, feed), TOOLBOX: self._toolbox}
         self._ports = PortService(cache, feed, machine.state_dir(GATEWAY))
         self._requests = RequestFiles(machine)
         self._in_flight: Counter[tuple[str, Service]] = Counter()
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
         """Answer one request, or refuse it in the form that its client understands."""
+        target = None
         try:
             refuse_foreign_service_worker(request)
             target = find_target(request)
             if target is None:
                 return await self._answer_unnamed(request)
-            service: Service = self._envd if target.port == ENVD_PORT else self._ports
+            service = self._protocols.get(target.port, self._ports)
 
             authorization = await service.authorize(request, target)
             if isinstance(authorization, web.Response):
@@ -76,7 +79,8 @@ class Gateway:
                     elif agent := await waiter.reach_agent():
                         return await _serve(service, request, authorization, agent, waiter)
         except (RefusalError, AgentError) as error:
-            return await connect_rpc.refuse(request, RefusalError.of(error))
+            refuse = self._toolbox.refuse if target and target.port == TOOLBOX else connect_rpc.refuse
+            return await refuse(request, RefusalError.of(error))
 
     async def _answer_unnamed(self, request: web.Request) -> web.Response:
         """Answer a request that names no workspace: the load balancer's health check, or a browser's preflight."""

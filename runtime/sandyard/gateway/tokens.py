@@ -3,6 +3,8 @@
 import hmac
 import time
 
+from aiohttp import hdrs, web
+
 from sandyard.gateway.errors import RefusalError
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.store.workspaces.model import Workspace
@@ -15,6 +17,11 @@ _NEW_TEAM_SECONDS = 15
 def token_matches(offered: str | None, token: str | None) -> bool:
     """Compare two tokens in constant time. A missing or empty one matches nothing."""
     return bool(offered and token and hmac.compare_digest(offered.encode(errors="replace"), token.encode()))
+
+
+def bearer_token(request: web.Request) -> str | None:
+    scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else None
 
 
 def check_team(workspace: Workspace, settings: PlatformSettings) -> None:

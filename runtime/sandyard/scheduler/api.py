@@ -14,6 +14,11 @@ from sandyard.scheduler.routes.authentication import Callers
 from sandyard.scheduler.routes.checkpoints import CheckpointRoutes
 from sandyard.scheduler.routes.console.routes import ConsoleRoutes
 from sandyard.scheduler.routes.context import Reply, refusal, reply
+from sandyard.scheduler.routes.daytona.creating import CreateRoutes
+from sandyard.scheduler.routes.daytona.options import OptionRoutes
+from sandyard.scheduler.routes.daytona.sandboxes import SandboxRoutes
+from sandyard.scheduler.routes.daytona.snapshots import SnapshotRoutes
+from sandyard.scheduler.routes.daytona.unsupported import refuse_route
 from sandyard.scheduler.routes.openapi import document
 from sandyard.scheduler.routes.runs.denials import DenialRoutes
 from sandyard.scheduler.routes.runs.images import ImageRoutes
@@ -24,6 +29,7 @@ from sandyard.scheduler.routes.runs.traces import TraceRoutes
 from sandyard.scheduler.routes.templates.builds import BuildRoutes
 from sandyard.scheduler.routes.templates.templates import TemplateRoutes
 from sandyard.scheduler.routes.workspaces import WorkspaceRoutes
+from sandyard.spec.runtime import daytona
 from sandyard.spec.runtime.metrics import API_ERRORS, API_REFUSALS
 from sandyard.store.connect import STORE_ERRORS, Store
 
@@ -42,6 +48,10 @@ ROUTE_GROUPS = (
     TeamRoutes,
     ImageRoutes,
     ConsoleRoutes,
+    CreateRoutes,
+    SandboxRoutes,
+    OptionRoutes,
+    SnapshotRoutes,
 )
 
 # What to do instead of calling a route that is not supported, by a part of its path.
@@ -86,6 +96,8 @@ class Api:
     def _unknown_route(self, _: NotFoundError) -> Reply:
         # Not 404, which the SDK would report as a sandbox that is gone.
         method, path = self.resolver.current_event.http_method, self.resolver.current_event.path[:200]
+        if path.startswith(daytona.API_PATH):
+            return refusal(refuse_route(method, path))
         instead = "".join(f"; instead, {what}" for part, what in _INSTEAD.items() if part in path.split("/"))
         return refusal(ApiError(501, f"{method} {path!r} is not supported by sandyard{instead}"))
 

@@ -29,11 +29,14 @@ from sandyard.store.templates.files import SIGNING_CONFIG, Logins, Uploads
 from sandyard.store.templates.queue import BuildQueue
 from sandyard.store.templates.records import Templates
 from sandyard.store.templates.sweeps import TemplateSweeps
+from sandyard.store.templates.upload_sessions import UploadSessions
 from sandyard.store.ticks import Ticks
 from sandyard.store.workspaces.checkpoints import Checkpoints
 from sandyard.store.workspaces.idempotency import IdempotencyKeys
 from sandyard.store.workspaces.metrics import Metrics
+from sandyard.store.workspaces.names import WorkspaceNames
 from sandyard.store.workspaces.pauses import Pauses
+from sandyard.store.workspaces.pending import PendingCreates
 from sandyard.store.workspaces.records import Workspaces
 
 # What any call may raise while AWS is out of reach or throttling.
@@ -81,6 +84,8 @@ class Store:
         self.workspaces = Workspaces(records)
         self.pauses = Pauses(self.workspaces)
         self.runs = Runs(records, self.workspaces)
+        self.names = WorkspaceNames(records)
+        self.pending = PendingCreates(records)
         self.checkpoints = Checkpoints(records)
         self.quotas = Quotas(records, self.workspaces)
         self.requests = IdempotencyKeys(records)
@@ -94,6 +99,9 @@ class Store:
         self.template_sweeps = TemplateSweeps(records)
         self.build_queue = BuildQueue(records)
         self.uploads = Uploads(self, cache(lambda: session.client("s3", config=SIGNING_CONFIG)))
+        self.upload_sessions = UploadSessions(
+            cache(lambda: session.client("sts", config=client_config(read_timeout=5)))
+        )
         self.logins = Logins(self)
         self.step_notes = StepNotes(records)
         self.releases = Releases(records)

@@ -28,7 +28,7 @@ class Deployment(LocalStack):
         self.store = Store(session_for(self.cloud), self.stack_outputs["table"], self.stack_outputs["bucket"])
         self.sandyard("status", "--wait", "--timeout", "500")
         exports = (shlex.split(line)[1].split("=", 1) for line in self.sandyard("env").stdout.splitlines())
-        self.sdk_variables = {name: value for name, value in exports if name.startswith("E2B_")}
+        self.sdk_variables = {name: value for name, value in exports if name.startswith(("E2B_", "DAYTONA_"))}
 
     def sandyard(self, *arguments, **options):
         return self.run("sandyard", *arguments, **options)

@@ -17,7 +17,16 @@ RULE_SET = "AWSManagedRulesKnownBadInputsRuleSet"
 # A body is a command or a file, which may quote an exploit for good reasons. So these are logged, and not blocked.
 BODY_RULES = ("JavaDeserializationRCE_BODY", "Log4JRCE_BODY", "ReactJSRCE_BODY")
 # WAF logs every header and the query, and these can contain keys and tokens.
-SECRET_HEADERS = ("authorization", "cookie", "e2b-traffic-access-token", "referer", "x-access-token", "x-api-key")
+SECRET_HEADERS = (
+    "authorization",
+    "cookie",
+    "e2b-traffic-access-token",
+    "referer",
+    "x-access-token",
+    "x-api-key",
+    "x-daytona-preview-token",
+    "sec-websocket-protocol",
+)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ _StackOption = Annotated[str, typer.Option("--stack", "-s", envvar="PULUMI_STACK
 
 
 def env(stack: _StackOption = LOCAL_STACK, team: TeamOption = None) -> None:
-    """Print the shell variables that point the E2B SDK at a stack.
+    """Print the shell variables that point E2B's and Daytona's SDKs at a stack.
 
     Use it as: eval "$(sandyard env)". For the local stack, it also sets an API key, and points Pulumi and AWS clients
     at the embedded cloud.
@@ -41,4 +41,4 @@ def _for_local_stack(team: str | None) -> dict[str, str]:
         print("# The local stack is not deployed. After `pulumi up`, run this again for the SDK.", file=sys.stderr)
         return variables
     stack = DeployedStack(LOCAL_STACK, outputs)
-    return variables | sdk_addresses(stack) | {"E2B_API_KEY": local_key(stack, team)}
+    return variables | sdk_addresses(stack) | dict.fromkeys(["E2B_API_KEY", "DAYTONA_API_KEY"], local_key(stack, team))

@@ -49,7 +49,7 @@ async def list_running(admitted: AdmittedRequest) -> web.Response:
 
 async def _running(admitted: AdmittedRequest) -> list[Message]:
     labelled = await commands.list_running(admitted)
-    return [{"pid": pid, "config": label.get("config"), "tag": label.get("tag")} for pid, label in labelled]
+    return [{"pid": pid, "config": label.get("config", {}), "tag": label.get("tag")} for pid, label in labelled]
 
 
 async def find_pid(admitted: AdmittedRequest, selector: messages.Selector) -> int:

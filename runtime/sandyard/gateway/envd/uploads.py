@@ -5,9 +5,9 @@ import zlib
 from collections.abc import AsyncIterator
 
 from aiohttp import BodyPartReader, hdrs, web
-from aiohttp.http import HttpProcessingError
 
 from sandyard.gateway.errors import invalid, unsupported
+from sandyard.gateway.multipart import chunks_of, parts_of
 from sandyard.guest.protocol import CHUNK
 
 Upload = tuple[str, AsyncIterator[bytes]]
@@ -40,16 +40,13 @@ async def uploads(request: web.Request) -> AsyncIterator[Upload]:
 
 async def _parts(request: web.Request, path: str | None) -> AsyncIterator[Upload]:
     count = 0
-    try:
-        async for part in await request.multipart():
-            if not isinstance(part, BodyPartReader) or not (name := path or _filename(part)):
-                raise invalid("each part must be one file with a filename")
-            count += 1
-            if path and count > 1:
-                raise invalid("an upload holds one file if the query gives a path")
-            yield name, _part_chunks(part)
-    except (ValueError, AssertionError, HttpProcessingError) as error:
-        raise invalid("the multipart body is malformed") from error
+    async for part in parts_of(request):
+        if not (name := path or _filename(part)):
+            raise invalid("each part must be one file with a filename")
+        count += 1
+        if path and count > 1:
+            raise invalid("an upload holds one file if the query gives a path")
+        yield name, chunks_of(part)
     if not count:
         raise invalid("the upload holds no file")
 
@@ -66,14 +63,6 @@ def _filename(part: BodyPartReader) -> str | None:
             "write this file with files.write, or pass use_octet_stream=True"
         )
     return _FILENAME_ESCAPE.sub(r"\1", match[1])
-
-
-async def _part_chunks(part: BodyPartReader) -> AsyncIterator[bytes]:
-    try:
-        while not part.at_eof():
-            yield await part.read_chunk(CHUNK)
-    except ValueError as error:
-        raise invalid("the multipart body is malformed") from error
 
 
 async def _gunzip(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:

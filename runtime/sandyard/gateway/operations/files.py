@@ -1,7 +1,7 @@
 """Reads, writes, moves and removes a workspace's files. All of it is traced."""
 
 from collections.abc import AsyncIterator
-from contextlib import closing
+from contextlib import asynccontextmanager, closing
 
 from aiohttp import web
 
@@ -15,28 +15,41 @@ from sandyard.spec.runtime.trace import MAX_DIGESTED_FILE, MAX_KEPT_FILE
 MAX_PATH = 4096
 
 
+@asynccontextmanager
+async def reading(admitted: AdmittedRequest, request: protocol.ReadFile) -> AsyncIterator[AsyncIterator[bytes]]:
+    """Open a file, and yield its content in chunks."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        content = admitted.trace.content(keep=0, digest_up_to=MAX_DIGESTED_FILE)
+        while (frame := await call.receive())[0] == protocol.DATA:
+            content.add(frame[1])
+            yield frame[1]
+            await content.drain()
+        protocol.parse_message(*frame)
+        await content.finish()
+        event.update(admitted.trace.describe("content", content))
+
+    with admitted.trace.operation("file_read", request._asdict()) as event:
+        call, opened = await admitted.agent.open(request)
+        event["path"] = _resolved_path(opened)
+        with closing(call):
+            yield chunks()
+
+
 async def download(
     admitted: AdmittedRequest, request: protocol.ReadFile, response: web.StreamResponse
 ) -> web.StreamResponse:
     """Stream a file as the body of `response`, which is begun only once the file is open."""
-    with admitted.trace.operation("file_read", request._asdict()) as event:
-        call, opened = await admitted.agent.open(request)
-        event["path"] = _resolved_path(opened)
-        content = admitted.trace.content(keep=0, digest_up_to=MAX_DIGESTED_FILE)
-        with closing(call):
+    try:
+        async with reading(admitted, request) as chunks:
             await response.prepare(admitted.request)
-            try:
-                while (frame := await call.receive())[0] == protocol.DATA:
-                    content.add(frame[1])
-                    await response.write(frame[1])
-                    await content.drain()
-                protocol.parse_message(*frame)
-                await content.finish()
-                event |= admitted.trace.describe("content", content)
-            except AgentError as error:
-                event["error"] = str(error)
-                abort_response(admitted.request)
-        return response
+            async for chunk in chunks:
+                await response.write(chunk)
+    except AgentError:
+        if not response.prepared:
+            raise
+        abort_response(admitted.request)
+    return response
 
 
 async def write(admitted: AdmittedRequest, request: protocol.WriteFile, chunks: AsyncIterator[bytes]) -> str:

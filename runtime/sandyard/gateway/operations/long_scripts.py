@@ -10,6 +10,11 @@ _PIECE = MAX_ARGUMENT // 4  # characters, which take up to four bytes each
 _SHELLS = ("sh", "ash", "bash", "dash", "zsh")
 
 
+def in_pieces(text: str) -> list[str]:
+    """Cut text into pieces, of which each fits in one argument."""
+    return [text[start : start + _PIECE] for start in range(0, len(text), _PIECE)]
+
+
 def split_long_script(argv: Sequence[str]) -> Sequence[str]:
     """Return a `SHELL ... -c SCRIPT` that Linux would refuse as one that joins the script from several arguments.
 
@@ -19,7 +24,7 @@ def split_long_script(argv: Sequence[str]) -> Sequence[str]:
     is_script = posixpath.basename(shell) in _SHELLS and list(argv[-2:-1]) == ["-c"]
     if not is_script or len(script.encode()) <= MAX_ARGUMENT:
         return argv
-    pieces = [script[start : start + _PIECE] for start in range(0, len(script), _PIECE)]
+    pieces = in_pieces(script)
     joined = "".join(f"${{{number}}}" for number in range(1, len(pieces) + 1))
     # `set --` leaves the script with no arguments, as it would have had.
     return [*argv[:-1], f'eval "set --; {joined}"', shell, *pieces]

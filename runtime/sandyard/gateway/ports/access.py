@@ -10,21 +10,29 @@ from sandyard.gateway.agent import Agent
 from sandyard.gateway.errors import RefusalError
 from sandyard.gateway.ports import code_interpreter
 from sandyard.gateway.ports.cookies import split_cookies
-from sandyard.gateway.routing import ID_HEADER, PORT_HEADER, RELAYED_HEADER, origin_form, target_of_host
-from sandyard.gateway.tokens import ACCESS_TOKEN, token_matches
+from sandyard.gateway.routing import ID_HEADER, PORT_HEADER, RELAYED_HEADER, origin_form, preview_prefix, target_of_host
+from sandyard.gateway.tokens import ACCESS_TOKEN, bearer_token, token_matches
 from sandyard.guest.protocol import DATA, AgentError, ReadFile
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.store.workspaces.model import Workspace
 
 TRAFFIC_TOKEN = "e2b-traffic-access-token"  # as a header, a query parameter or a cookie
+PREVIEW_TOKEN = "x-daytona-preview-token"  # the same token, as Daytona's header
+_TOKEN_PARAMETERS = (TRAFFIC_TOKEN, "DAYTONA_SANDBOX_AUTH_KEY")
 # Where E2B's SDK looks for the MCP endpoint, and for its token.
 MCP_PORT = 50005
 MCP_TOKEN_FILE = "/etc/mcp-gateway/.token"
 
 
 def has_port_access(request: web.Request, workspace: Workspace, port: int, settings: PlatformSettings) -> bool:
-    """Return whether the port is public, or the request carries the workspace's traffic token."""
-    offered = (request.headers.get(TRAFFIC_TOKEN), request.query.get(TRAFFIC_TOKEN), *_own_cookies(request, workspace))
+    """Return whether the port is public, or the request carries the workspace's traffic token.
+
+    A port that is named in the path shares its web origin with others, so it takes the token in a header only.
+    """
+    in_headers = [request.headers.get(name) for name in (TRAFFIC_TOKEN, PREVIEW_TOKEN)]
+    if preview_prefix(request):
+        return any(token_matches(token, workspace.traffic_token) for token in in_headers)
+    offered = (*in_headers, _token_in_query(request), *_own_cookies(request, workspace))
     return _is_public(workspace, port, settings) or any(
         token_matches(token, workspace.traffic_token) for token in offered
     )
@@ -36,14 +44,9 @@ def port_refusal(port: int) -> RefusalError:
         return RefusalError("unauthenticated", "send what get_mcp_token() gives, as `Authorization: Bearer TOKEN`")
     return RefusalError(
         "unauthenticated",
-        f"send this workspace's traffic_access_token in the {TRAFFIC_TOKEN} header, "
+        f"send this workspace's traffic_access_token in the {TRAFFIC_TOKEN} or {PREVIEW_TOKEN} header, "
         f"or open this address once with ?{TRAFFIC_TOKEN}=TOKEN",
     )
-
-
-def bearer_token(request: web.Request) -> str | None:
-    scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else None
 
 
 async def check_mcp_access(request: web.Request, agent: Agent) -> None:
@@ -68,7 +71,7 @@ def browser_sign_in(request: web.Request, workspace: Workspace) -> web.Response 
 
     The page's scripts could read the URL. They cannot read the cookie, which is for that one host name.
     """
-    token = request.query.get(TRAFFIC_TOKEN, "")
+    token = _token_in_query(request)
     is_page = request.method == hdrs.METH_GET and "text/html" in request.headers.get(hdrs.ACCEPT, "")
     if not (is_page and target_of_host(request.host) and token_matches(token, workspace.traffic_token)):
         return None
@@ -81,16 +84,17 @@ def browser_sign_in(request: web.Request, workspace: Workspace) -> web.Response 
 
 
 def path_for_guest(request: web.Request) -> str:
-    """Return the request's path and query without the traffic token."""
-    path, mark, query = origin_form(request).partition("?")
-    kept = [pair for pair in query.split("&") if unquote(pair.partition("=")[0]) != TRAFFIC_TOKEN]
+    """Return the request's path and query without the traffic token, and without the part that names the port."""
+    path, mark, query = origin_form(request).removeprefix(preview_prefix(request)).partition("?")
+    path = path or "/"
+    kept = [pair for pair in query.split("&") if unquote(pair.partition("=")[0]) not in _TOKEN_PARAMETERS]
     return path + mark + "&".join(kept) if kept else path
 
 
 def headers_for_guest(request: web.Request, workspace: Workspace, port: int) -> CIMultiDict[str]:
     """Return the request's headers without the platform's tokens and routing headers, and with any masked Host."""
     headers = request.headers.copy()
-    for name in (TRAFFIC_TOKEN, ID_HEADER, PORT_HEADER, RELAYED_HEADER, hdrs.COOKIE):
+    for name in (TRAFFIC_TOKEN, PREVIEW_TOKEN, ID_HEADER, PORT_HEADER, RELAYED_HEADER, hdrs.COOKIE):
         headers.popall(name, None)
     # The guest's own server may use a header of this name.
     if any(token_matches(token, workspace.token) for token in headers.getall(ACCESS_TOKEN, [])):
@@ -106,6 +110,10 @@ def cookies_to_check(request: web.Request, workspace: Workspace) -> list[str]:
     """Return the cookies that another workspace could have set, which is all but the right traffic token."""
     own = f"{TRAFFIC_TOKEN}={workspace.traffic_token}"
     return [cookie for cookie in split_cookies(request) if cookie and not token_matches(cookie, own)]
+
+
+def _token_in_query(request: web.Request) -> str:
+    return next((request.query[name] for name in _TOKEN_PARAMETERS if name in request.query), "")
 
 
 def _is_public(workspace: Workspace, port: int, settings: PlatformSettings) -> bool:

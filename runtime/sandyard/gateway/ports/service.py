@@ -22,7 +22,7 @@ from sandyard.gateway.ports.sent_cookies import SentCookies
 from sandyard.gateway.routing import RELAY_VERSION, RELAYED_HEADER, Target, origin_form
 from sandyard.gateway.service import Authorization
 from sandyard.gateway.store_cache import StoreCache
-from sandyard.gateway.tokens import check_team
+from sandyard.gateway.tokens import bearer_token, check_team
 from sandyard.guest.protocol import AgentError, Dial
 from sandyard.store.traces.feed import TraceFeed
 
@@ -42,7 +42,7 @@ class PortService:
         settings = await self._cache.settings()
         has_access = access.has_port_access(request, workspace, target.port, settings)
         # Only the workspace knows its MCP token, so `serve` checks that. Until then the request must not wake it.
-        may_be_mcp = target.port == access.MCP_PORT and access.bearer_token(request)
+        may_be_mcp = target.port == access.MCP_PORT and bearer_token(request)
         if not (has_access or may_be_mcp):
             raise access.port_refusal(target.port)
         check_team(workspace, settings)

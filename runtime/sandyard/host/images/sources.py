@@ -6,11 +6,12 @@ import re
 import stat
 import tarfile
 import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from io import BufferedReader
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from botocore.exceptions import ClientError
 from s3transfer.exceptions import RetriesExceededError
@@ -59,9 +60,11 @@ class Sources:
                 self._download(store.bucket, image.source_key, "the image's folder", file)
             self._hash_entries()
         else:
-            tarfile.open(self._archive, "w").close()
+            self._join(image.context_keys)
+            self._hash_entries()
         seeds = image.spec.seed_files
-        self.files = {name: checksum for name, checksum in self._hashes.items() if checksum and name not in seeds}
+        in_folder = self._hashes if image.source_key else {}  # a context is for COPY alone
+        self.files = {name: checksum for name, checksum in in_folder.items() if checksum and name not in seeds}
 
     def version_of(self, step: Copy) -> object:
         """Return a value that changes whenever a COPY step's files do, for the step's cache key."""
@@ -102,6 +105,16 @@ class Sources:
                 checksum.update(chunk)
                 yield chunk
         self.seeds[path] = checksum.hexdigest()
+
+    def _join(self, keys: Sequence[str]) -> None:
+        """Make the archive from those of a context. Where two have the same file, the first counts."""
+        room, names = min(_MAX_FOLDER_BYTES, self._max_upload), set[str]()
+        with tarfile.open(self._archive, "w") as joined:
+            for key in keys:
+                self._head(key, "the local files", room)
+                with tempfile.TemporaryFile(dir=self._scratch) as file:
+                    self._download(self._store.bucket, key, "the local files", file)
+                    room -= _add_new_entries(file, joined, names)
 
     def _hash_entries(self) -> None:
         """Hash the entries in the archive of the image's folder.
@@ -184,6 +197,27 @@ class Sources:
             raise BuildError(f"{what}: cannot read s3://{bucket}/{key}: {error}") from error
         file.seek(0)
         return file
+
+
+def _add_new_entries(file: IO[bytes], joined: tarfile.TarFile, names: set[str]) -> int:
+    """Copy the entries of an uploaded archive that are not in `names` yet, and return the archive's size."""
+    size = os.fstat(file.fileno()).st_size
+    try:
+        with archives.opened(cast(BufferedReader, file), size, may_be_gzip=False) as archive:
+            for _ in archive:  # this checks it all, so that tarfile is then given nothing harmful
+                pass
+        file.seek(0)
+        with tarfile.open(fileobj=file, mode="r:") as checked:
+            for member in checked:
+                member.name = archives.checked_name(member.name)
+                if member.name and member.name not in names:
+                    names.add(member.name)
+                    if len(names) > MAX_ENTRIES:
+                        raise ArchiveError(f"they are more than the limit of {MAX_ENTRIES} files and folders")
+                    joined.addfile(member, checked.extractfile(member) if member.isfile() else None)
+    except ArchiveError as error:
+        raise BuildError(f"the local files cannot be used: {error}") from None
+    return size
 
 
 def _chunks(file: IO[bytes]) -> Iterator[bytes]:

@@ -10,7 +10,7 @@ from typing import Any
 from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
 from werkzeug import Request, Response
 
-from sandyard.local.aws import wsgi_server
+from sandyard.local.aws import assumed_roles, wsgi_server
 from sandyard.local.aws.account import Account
 from sandyard.local.aws.cloudfront import protocol as cloudfront
 from sandyard.local.aws.deduplication import Deduplicator
@@ -68,6 +68,8 @@ class Api:
             if service == "dynamodb" and (answer := dynamodb.answer(request, region)):
                 return answer
             if service == "s3" and (answer := s3.answer(request)):
+                return answer
+            if service == "sts" and (answer := assumed_roles.answer(request, self._token)):
                 return answer
             if service in self.extra_services.services:
                 return self.extra_services.answer(region, service, request)

@@ -38,10 +38,11 @@ _TEAM_STAGES: tuple[Stage, ...] = ("workspaces", "snapshots", "checkpoints")
 def expires_at(paused: Workspace, settings: PlatformSettings) -> float | None:
     """Return when a paused workspace will be deleted, or None unless the stack file or its owner set a retention.
 
-    One that is paused only to change hosts is never deleted.
+    One that is paused only to change hosts is deleted only at its `delete_at`.
     """
     keep = min(settings.keep_paused_seconds, FOREVER if paused.keep_paused is None else paused.keep_paused)
-    return None if keep >= FOREVER or paused.paused_at is None or paused.is_moving else paused.looks_paused_since + keep
+    is_kept = keep >= FOREVER or paused.paused_at is None or paused.is_moving
+    return min(filter(None, [None if is_kept else paused.looks_paused_since + keep, paused.delete_at]), default=None)
 
 
 class Retention:

@@ -12,8 +12,9 @@ from sandyard.scheduler.lifecycle.lookup import find_workspace
 from sandyard.scheduler.placement.admission import Admission
 from sandyard.scheduler.placement.host_index import HostIndex
 from sandyard.scheduler.placement.resume import resume
+from sandyard.scheduler.templates.lookup import find_template, split_reference
 from sandyard.store.connect import Store
-from sandyard.store.workspaces.checkpoints import Checkpoint, is_on_its_way
+from sandyard.store.workspaces.checkpoints import Checkpoint, is_checkpoint_id, is_on_its_way
 from sandyard.store.workspaces.model import Capture, Workspace
 from sandyard.store.workspaces.notices import describe_rollback
 
@@ -37,6 +38,14 @@ def pause(store: Store, workspace_id: str, team: str, *, memory: bool) -> None:
 
     if not (stored := store.checkpoints.get(checkpoint.id)) or not stored.is_saved:
         raise ApiError(500, "the pause did not reach S3: its checkpoint vanished from its host")
+
+
+def check_snapshot_name(store: Store, team: str, name: str) -> None:
+    """Refuse a name under which a create would find something other than the snapshot."""
+    if name.partition(":")[0] in store.settings.current().teams[team].images or is_checkpoint_id(name):
+        raise ApiError(400, f"name: {name!r} would be read as an image, or as a snapshot's id")
+    if find_template(store, team, split_reference(team, name)[0]):
+        raise ApiError(400, f"name: {name!r} would be read as one of this team's templates")
 
 
 def take_snapshot(store: Store, workspace_id: str, team: str, name: str | None, *, memory: bool) -> Checkpoint:

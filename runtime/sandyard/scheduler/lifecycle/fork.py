@@ -13,7 +13,8 @@ from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.teams.api_keys import ApiKey
 from sandyard.store.workspaces.model import Capture, Workspace
 
-_INHERITED = ("env", "network", "auto_pause", "auto_pause_memory", "auto_resume", "keep_paused")
+_INHERITED: tuple[str, ...] = ("env", "network", "auto_pause", "auto_pause_memory", "auto_resume", "keep_paused")
+_INHERITED += ("auto_stop", "user", "delete_at", "archive_after")
 
 
 def fork(
@@ -23,6 +24,7 @@ def fork(
     caller: ApiKey,
     metadata: Sequence[dict[str, str]],
     timeout: int | None,
+    name: str | None = None,
 ) -> list[Workspace | ApiError]:
     """Take one checkpoint, and create a workspace from it for each entry of `metadata`.
 
@@ -35,12 +37,12 @@ def fork(
     capture = Capture(kind="fork")
     parent, checkpoint = take_checkpoint(store, workspace_id, caller.team, capture, Deadline(), may_promise=True)
     source = source_of_checkpoint(store, checkpoint)
-    inherited = {name: getattr(parent, name) for name in _INHERITED}
+    inherited = {field: getattr(parent, field) for field in _INHERITED}
 
     forks: list[Workspace | ApiError] = []
     for own in metadata:
         settings, now = store.settings.current(), time.time()
-        claim = new_claim(caller, settings, timeout, now, metadata=own, **inherited)
+        claim = new_claim(caller, settings, timeout, now, metadata=own, name=name, **inherited)
         try:
             forks.append(placement.create(settings, source, claim, Admission.to_start(store, settings, claim, now)))
         except ApiError as error:

@@ -56,6 +56,7 @@ def new_claim(caller: ApiKey, settings: PlatformSettings, timeout: int | None, n
         keep_disk = seconds_to_keep(options.get("metadata", {}))
     except ValueError as error:
         raise ApiError(400, f"metadata: {error}") from None
+    ends_at = deadline_for(settings.teams[caller.team], now, now, timeout, is_exact=True)
     return Claim(
         claim_id=secrets.token_hex(8),
         team=caller.team,
@@ -64,7 +65,7 @@ def new_claim(caller: ApiKey, settings: PlatformSettings, timeout: int | None, n
         traffic_token=secrets.token_hex(32),
         started_at=now,
         running_since=now,
-        ends_at=deadline_for(settings.teams[caller.team], now, now, timeout, is_exact=True),
+        ends_at=min(ends_at, options.get("delete_at") or ends_at),
         timeout=timeout or DEFAULT_TIMEOUT_SECONDS,
         keep_disk=keep_disk and min(keep_disk, settings.keep_paused_seconds),
         **options,

@@ -34,8 +34,18 @@ class Placement:
             _MAX_CACHED_TEAMS, _OVER_QUOTA_SECONDS, time.time
         )
 
-    def create(self, settings: PlatformSettings, source: Source, claim: Claim, admission: Admission) -> Workspace:
-        """Give the claim's team a workspace and notify its host. Raise `ApiError` if there is no quota or capacity."""
+    def create(
+        self,
+        settings: PlatformSettings,
+        source: Source,
+        claim: Claim,
+        admission: Admission,
+        workspace_id: str | None = None,
+    ) -> Workspace:
+        """Give the claim's team a workspace and notify its host. Raise `ApiError` if there is no quota or capacity.
+
+        `workspace_id` is an id that the caller has been told already. It is for a template, which has no warm pool.
+        """
         store, index, version, now = self._store, self._index, source.version, claim.started_at
         fleet = settings.fleet_for(claim.team, version.image)
         try:
@@ -55,7 +65,7 @@ class Placement:
                     update={"source": checkpoint.id, "restore_memory": checkpoint.memory, **lineage}
                 )
             claim = claim.model_copy(update={"is_resized": source.is_resized})
-            reservation = Reservation(new_workspace_id(), "", version.memory_mib, version.disk_mib)
+            reservation = Reservation(workspace_id or new_workspace_id(), "", version.memory_mib, version.disk_mib)
             host, examined = reserve_capacity(store, index, settings, fleet, source, reservation, now)
             if host:
                 workspace = new_workspace(reservation.workspace, version, host, claim)

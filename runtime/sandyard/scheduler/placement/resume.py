@@ -30,6 +30,7 @@ def resume(
         ends_at = max(ends_at, deadline_for(limits, now, now, paused.timeout_on_wake, is_exact=False))
     if paused.is_asleep:  # its timeout has been counting all along
         ends_at = paused.ends_at
+    ends_at = min(ends_at, paused.delete_at or ends_at)
     admission = Admission.to_resume(store, settings, paused, now)
     memory = memory and checkpoint.memory
 

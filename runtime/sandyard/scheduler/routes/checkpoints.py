@@ -5,15 +5,12 @@ from itertools import islice
 
 from aws_lambda_powertools.event_handler import ALBResolver
 
-from sandyard.scheduler.errors import ApiError
-from sandyard.scheduler.lifecycle.checkpoints import pause, take_snapshot
+from sandyard.scheduler.lifecycle.checkpoints import check_snapshot_name, pause, take_snapshot
 from sandyard.scheduler.lifecycle.fork import fork
 from sandyard.scheduler.routes import replies
 from sandyard.scheduler.routes.context import Reply, Routes, reply
 from sandyard.scheduler.routes.listing import SnapshotQuery
 from sandyard.scheduler.routes.requests import Fork, Pause, SetRetention, TakeSnapshot
-from sandyard.scheduler.templates.lookup import find_template, split_reference
-from sandyard.store.workspaces.checkpoints import is_checkpoint_id
 
 
 class CheckpointRoutes(Routes):
@@ -44,11 +41,8 @@ class CheckpointRoutes(Routes):
 
     def _take_snapshot(self, workspace_id: str) -> Reply:
         team, request = self.caller().team, self.body(TakeSnapshot)
-        name, images = request.name, self.store.settings.current().teams[team].images
-        if name and (name.partition(":")[0] in images or is_checkpoint_id(name)):
-            raise ApiError(400, f"name: {name!r} would be read as an image, or as a snapshot's id")
-        if name and find_template(self.store, team, split_reference(team, name)[0]):
-            raise ApiError(400, f"name: {name!r} would be read as one of this team's templates")
+        if name := request.name:
+            check_snapshot_name(self.store, team, name)
         snapshot = take_snapshot(self.store, workspace_id, team, name, memory=request.memory is not False)
         return reply(201, replies.snapshot(snapshot))
 

@@ -1,23 +1,18 @@
 """Filters and pages the lists of a team's workspaces and snapshots."""
 
-import json
 from typing import Any, Literal
 from urllib.parse import parse_qsl, unquote
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
 from sandyard.scheduler.routes import replies
+from sandyard.scheduler.routes.paging import POSITION_PATTERN, page_of
+from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.spec.runtime.templates import display_name
-from sandyard.spec.units import KIB
 from sandyard.store.workspaces.checkpoints import Checkpoint
 from sandyard.store.workspaces.model import Workspace
 from sandyard.store.workspaces.records import Workspaces
-
-# The load balancer takes 1 MB from a function, in which this page is JSON inside JSON.
-MAX_PAGE_BYTES = 400 * KIB
-# A filter that matches little must not read a whole team's records in one request.
-MAX_EXAMINED = 2000
 
 
 def decode_metadata(text: str) -> dict[str, str]:
@@ -32,7 +27,7 @@ class PageQuery(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     limit: int = Field(default=100, ge=1, le=100)
-    next_token: str | None = Field(default=None, alias="nextToken", pattern=r"^[0-9.]{17}-[a-z0-9-]{1,40}$")
+    next_token: str | None = Field(default=None, alias="nextToken", pattern=POSITION_PATTERN)
 
 
 class SnapshotQuery(PageQuery):
@@ -69,7 +64,7 @@ class ListQuery(PageQuery):
         return (
             replies.state(workspace) in self.state
             and self.template in (None, workspace.image, display_name(workspace.image), workspace.version_name)
-            and (self.started_after is None or replies.as_datetime(workspace.started_at) >= self.started_after)
+            and (self.started_after is None or as_datetime(workspace.started_at) >= self.started_after)
             and self.metadata.items() <= workspace.metadata.items()
         )
 
@@ -78,17 +73,9 @@ def list_page(
     workspaces: Workspaces, settings: PlatformSettings, team: str, query: ListQuery, now: float
 ) -> tuple[list[dict[str, Any]], str | None]:
     """Return one page of a team's workspaces, and the token for the next page if there may be one."""
-    page: list[dict[str, Any]] = []
-    size, position = 0, None
+
+    def entry_for(workspace: Workspace) -> dict[str, Any] | None:
+        return replies.listed(workspace, settings) if workspace.exists(now) and query.matches(workspace) else None
+
     records = workspaces.of_team(team, oldest_first=query.order == "asc", beyond=query.next_token)
-    for examined, workspace in enumerate(records):
-        if examined == MAX_EXAMINED:
-            return page, position
-        if workspace.exists(now) and query.matches(workspace):
-            entry = replies.listed(workspace, settings)
-            size += len(json.dumps(entry))
-            if len(page) == query.limit or size > MAX_PAGE_BYTES:
-                return page, position
-            page.append(entry)
-        position = workspace.position
-    return page, None
+    return page_of(records, entry_for, query.limit)

@@ -1,11 +1,11 @@
 """Builds the JSON bodies of E2B's replies from our records."""
 
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 from sandyard.scheduler.cleanup.retention import expires_at
 from sandyard.scheduler.errors import ApiError
+from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.runtime.envd import ENVD_VERSION
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.spec.runtime.templates import display_name
@@ -15,15 +15,6 @@ from sandyard.store.workspaces.notices import describe_restart, describe_rollbac
 
 # Without a domain the SDK would build addresses under E2B's own, and send workspace traffic there.
 NO_DOMAIN = "sandyard.invalid"
-
-
-def as_datetime(seconds: float) -> datetime:
-    """Return a time as clients see it, rounded to the microsecond. Compare a client's times with this."""
-    return datetime.fromtimestamp(seconds, UTC)
-
-
-def timestamp(seconds: float) -> str:
-    return as_datetime(seconds).isoformat().replace("+00:00", "Z")
 
 
 def _identity(workspace: Workspace) -> dict[str, Any]:

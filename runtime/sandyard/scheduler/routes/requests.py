@@ -9,7 +9,6 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints, ValidationError
 
 from sandyard.scheduler.errors import ApiError
-from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.spec.units import DAY, KIB
 from sandyard.store.workspaces.final_disks import seconds_to_keep
 
@@ -35,7 +34,7 @@ def _with_valid_options(metadata: dict[str, str]) -> dict[str, str]:
     return metadata
 
 
-def _unsupported(is_asked_for: Callable[[Any], bool], instead: str) -> AfterValidator:
+def unsupported(is_asked_for: Callable[[Any], bool], instead: str) -> AfterValidator:
     def check(value: Any) -> Any:
         if is_asked_for(value):
             raise ValueError(f"is not supported by sandyard: {instead}")
@@ -49,6 +48,7 @@ MetadataKey = Annotated[str, StringConstraints(min_length=1, max_length=255)]
 Metadata = Annotated[dict[MetadataKey, str], _at_most(MAX_METADATA_BYTES), AfterValidator(_with_valid_options)]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[^=\x00]{1,255}$")]
 VariableValue = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
+Variables = Annotated[dict[VariableName, VariableValue], _at_most(MAX_ENV_BYTES)]
 
 
 class Body(BaseModel):
@@ -62,17 +62,6 @@ class Sized(Body):
 
     cpus: int | None = Field(default=None, alias="cpuCount", ge=1)
     memory_mib: int | None = Field(default=None, alias="memoryMB", ge=MIN_MEMORY_MIB)
-
-    def check_size_within(self, team: TeamSettings, cpus: int, memory_mib: int) -> None:
-        """Refuse a requested CPU count or memory size that exceeds both the team's limit and the default size."""
-        for field, asked, most, limit in [
-            ("cpuCount", self.cpus, max(team.max_cpus or 0, cpus), "max_cpus"),
-            ("memoryMB", self.memory_mib, max(team.max_memory_mib or 0, memory_mib), "max_memory"),
-        ]:
-            if asked and asked > most:
-                raise ApiError(
-                    400, f"{field}: this team may ask for {most} at most; the stack file's quota.{limit} raises that"
-                )
 
     def check_size_is(self, cpus: int, memory_mib: int) -> None:
         if self.cpus not in (None, cpus) or self.memory_mib not in (None, memory_mib):
@@ -103,7 +92,7 @@ class Create(Sized, Retained):
     image: str = Field(alias="templateID", max_length=255)
     timeout: Timeout | None = None
     metadata: Metadata | None = None
-    env: Annotated[dict[VariableName, VariableValue], _at_most(MAX_ENV_BYTES)] | None = Field(None, alias="envVars")
+    env: Variables | None = Field(None, alias="envVars")
     allow_internet_access: bool | None = None
     network: dict[str, Any] | None = None
     auto_pause: bool | None = Field(default=None, alias="autoPause")
@@ -112,9 +101,9 @@ class Create(Sized, Retained):
     mcp: dict[str, Any] | None = None
 
     # Clients send these with their usual values even when nobody asked for them.
-    secure: Annotated[bool | None, _unsupported(lambda on: on is False, "every workspace has an access token")] = None
-    iam: Annotated[dict[str, Any] | None, _unsupported(bool, "use sandyard:credentials in the stack file")] = None
-    volume_mounts: Annotated[list[Any] | None, _unsupported(bool, "start from a snapshot, or seed the image")] = Field(
+    secure: Annotated[bool | None, unsupported(lambda on: on is False, "every workspace has an access token")] = None
+    iam: Annotated[dict[str, Any] | None, unsupported(bool, "use sandyard:credentials in the stack file")] = None
+    volume_mounts: Annotated[list[Any] | None, unsupported(bool, "start from a snapshot, or seed the image")] = Field(
         None, alias="volumeMounts"
     )
 
@@ -149,7 +138,7 @@ class Connect(Sized):
 
     timeout: Timeout | None = None
     memory: bool | None = None  # false boots a paused workspace's disk
-    auto_pause: Annotated[bool | None, _unsupported(bool, "ask for it at create")] = Field(None, alias="autoPause")
+    auto_pause: Annotated[bool | None, unsupported(bool, "ask for it at create")] = Field(None, alias="autoPause")
 
 
 class Pause(Body):

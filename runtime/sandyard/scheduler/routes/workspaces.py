@@ -2,32 +2,29 @@
 
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from aws_lambda_powertools.event_handler import ALBResolver
 from pydantic import RootModel
 
 from sandyard.scheduler.errors import ApiError
-from sandyard.scheduler.lifecycle.checkpoints import wait_for_promised
 from sandyard.scheduler.lifecycle.connect import connect
+from sandyard.scheduler.lifecycle.kill import kill
 from sandyard.scheduler.lifecycle.timeouts import refresh_timeout, set_timeout
 from sandyard.scheduler.monitoring import emit
 from sandyard.scheduler.placement.admission import Admission, RepeatedRequestError, new_claim
 from sandyard.scheduler.placement.catalog import Source
-from sandyard.scheduler.placement.permits import quotas_of
+from sandyard.scheduler.placement.limits import check_narrows, check_size
 from sandyard.scheduler.placement.resume import source_for_rescue
 from sandyard.scheduler.routes import replies
 from sandyard.scheduler.routes.context import Reply, Routes, reply
 from sandyard.scheduler.routes.listing import ListQuery, list_page
 from sandyard.scheduler.routes.metrics import MetricsQuery, latest_metrics, metrics_reply
 from sandyard.scheduler.routes.requests import Connect, Create, Refresh, SetTimeout, check_idempotency_key
-from sandyard.spec.egress.decision import never_granted
-from sandyard.spec.egress.policy import EgressPolicy, Grantee
+from sandyard.spec.egress.policy import EgressPolicy
 from sandyard.spec.egress.restriction import NetworkRestriction
 from sandyard.spec.runtime.metrics import COLD_CREATES, CREATE_LATENCY
 from sandyard.spec.runtime.settings import PlatformSettings
-from sandyard.store.connect import STORE_ERRORS
 from sandyard.store.teams.api_keys import ApiKey
 from sandyard.store.workspaces.idempotency import Request
 from sandyard.store.workspaces.model import Claim, Workspace
@@ -63,7 +60,8 @@ class WorkspaceRoutes(Routes):
         else:
             settings, now = self.store.settings.current(), time.time()
             source = self._source_for(request, caller.team, now)
-            request.check_size_within(settings.teams[caller.team], source.version.cpus, source.version.memory_mib)
+            limits = settings.teams[caller.team]
+            check_size(limits, source.version, request.cpus, request.memory_mib, ("cpuCount", "memoryMB"))
             source = source.resized(request.cpus, request.memory_mib)
             claim = _claim_for(request, source, caller, settings, now)
             admission = Admission.to_start(self.store, settings, claim, now)
@@ -154,14 +152,7 @@ class WorkspaceRoutes(Routes):
         )
 
     def _kill(self, workspace_id: str) -> Reply:
-        team = self.caller().team
-        wait_for_promised(self.store, workspace_id, team)
-        killed = self.store.workspaces.kill(workspace_id, team, time.time())
-        for quota in quotas_of(self.store.settings.current(), team, "running"):
-            if killed and quota.limit:
-                with suppress(*STORE_ERRORS):  # a later create frees the permit in any case
-                    self.store.quotas.free_permit(quota, killed)
-        return self.notify_host(workspace_id, killed)
+        return self.notify_host(workspace_id, kill(self.store, workspace_id, self.caller().team))
 
 
 def _claim_for(request: Create, source: Source, caller: ApiKey, settings: PlatformSettings, now: float) -> Claim:
@@ -190,7 +181,5 @@ def _parse_restriction(
         restriction = parse(options)
     except ValueError as error:
         raise ApiError(400, str(error)) from None
-    if names := never_granted(policy, Grantee("team", team), restriction):
-        fix = "it can only narrow the team's `access` in the stack file"
-        raise ApiError(400, f"network.allowOut: nothing granted to team {team} covers {', '.join(names[:5])}; {fix}")
+    check_narrows(restriction, policy, team, "network.allowOut")
     return restriction

@@ -6,7 +6,6 @@ Words keep their quotes and variables, since their values depend on the base, wh
 import re
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
 
 from e2b_dockerfile_utils import (
     DockerfileInstruction,
@@ -21,7 +20,6 @@ from pydantic import ValidationError
 from sandyard.spec.errors import ConfigError, ConfigProblem, shown
 from sandyard.spec.image.recipe import Copy, Env, Recipe, RecipeStep, Run, User, Workdir
 from sandyard.spec.image.registries import is_reference
-from sandyard.spec.yaml_file import read_text
 
 # These describe a container, and change nothing in its files.
 _IGNORED = ("EXPOSE", "HEALTHCHECK", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME")
@@ -39,11 +37,11 @@ class Dockerfile:
     command: str | None
 
 
-def load_dockerfile(file: Path) -> Dockerfile:
-    """Read a Dockerfile. Raises ConfigError with the line of the first problem."""
+def parse_dockerfile(text: str, file: str) -> Dockerfile:
+    """Parse a Dockerfile's text. Raises ConfigError with `file` and the line of the first problem."""
     reader, line = _Reader(), None
     try:
-        parsed = parse_dockerfile_ast(read_text(file))
+        parsed = parse_dockerfile_ast(text)
         if parsed.escape_token != "\\":
             raise ValueError("the `escape` directive is not supported")
         for instruction in parsed.instructions:
@@ -58,7 +56,7 @@ def load_dockerfile(file: Path) -> Dockerfile:
         message = ": ".join([*map(str, problem["loc"][:1]), problem["msg"].removeprefix("Value error, ")])
     except ValueError as error:
         message = str(error)
-    raise ConfigError([ConfigProblem((), message[:300], f"{file}:{line}" if line else str(file))])
+    raise ConfigError([ConfigProblem((), message[:300], f"{file}:{line}" if line else file)])
 
 
 class _Reader:

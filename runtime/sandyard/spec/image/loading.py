@@ -9,12 +9,12 @@ from pathlib import Path
 from pydantic import field_validator
 
 from sandyard.spec.errors import ConfigError, ConfigProblem, shown
-from sandyard.spec.image.dockerfile import load_dockerfile
+from sandyard.spec.image.dockerfile import parse_dockerfile
 from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.image.recipe import Recipe, User
 from sandyard.spec.image.values import DEFAULT_PATH
 from sandyard.spec.validation import validate_as
-from sandyard.spec.yaml_file import load_yaml
+from sandyard.spec.yaml_file import load_yaml, read_text
 
 
 class _ImageFile(ImageSpec):
@@ -48,7 +48,7 @@ def load_image_with_recipe(file: Path) -> tuple[ImageSpec, Recipe | None]:
         raise ConfigError([ConfigProblem(("base",), "the Dockerfile's FROM is the base: leave this out", str(file))])
     if not path.is_file():
         raise ConfigError([ConfigProblem(("dockerfile",), f"there is no file {shown(spec.dockerfile)}", str(file))])
-    dockerfile = load_dockerfile(path)
+    dockerfile = parse_dockerfile(read_text(path), str(path))
     steps = dockerfile.recipe.steps
     if "user" in spec.model_fields_set or not any(isinstance(step, User) for step in steps):
         steps = [*steps, User(name=spec.user)]

@@ -35,6 +35,7 @@ class ImageSettings(StoredRecord):
     spec: Annotated[ImageSpec, IgnoreUnknownKeys]
     warm: int = 0
     source_key: str | None = None  # a tar of the image's folder, without image.yaml
+    context_keys: list[str] = []  # in place of that: tars that together have the files for its COPY steps
     seeds_from: str | None = None  # s3://bucket/prefix/
     warm_max: int = 0  # above `warm`, the pool follows demand
     keep: int = 14
@@ -52,7 +53,8 @@ class ImageSettings(StoredRecord):
     @property
     def inputs(self) -> str:
         """A hash of the build's inputs, which changes when the image must be rebuilt."""
-        names = ("spec", "source_key", "seeds_from", "recipe", "team", "stop_before", "reuses_private_base")
+        files = ("source_key", "context_keys", "seeds_from")
+        names = ("spec", *files, "recipe", "team", "stop_before", "reuses_private_base")
         return digest(ImageSettings(**{name: getattr(self, name) for name in names}))
 
     @property
@@ -106,6 +108,7 @@ class PlatformSettings(StoredRecord):
     tick_function: str
     domain: str | None = None
     kms_key: str | None = None  # the ARN of the customer-managed key, for the secrets that the CLI creates
+    upload_role: str | None = None  # the ARN of the role whose sessions clients get, to upload their files
     debian_mirror: str | None = None
     registry: str | None = None  # where OCI images with short names are
     ecr_repositories: list[str] = []  # those that builds pull from with the hosts' role

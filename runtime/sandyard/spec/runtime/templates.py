@@ -6,6 +6,7 @@ from sandyard.spec.units import GIB
 UPLOADS_PREFIX = "uploads/"
 LOGINS_PREFIX = "logins/"
 KEEP_UPLOADS_DAYS = 7
+TEAM_TAG = "team"  # of a session of the upload role
 
 
 class TemplateSettings(StoredRecord):
@@ -18,6 +19,11 @@ class TemplateSettings(StoredRecord):
     max_memory: int = 16 * GIB
     max_disk: int = 32 * GIB
     max_upload: int = GIB
+
+
+def contexts_prefix(team: str) -> str:
+    """Return the folder to which a team's clients may write the local files of a Dockerfile's build."""
+    return f"{UPLOADS_PREFIX}{team}/contexts/"
 
 
 def template_id(team: str, name: str) -> str:

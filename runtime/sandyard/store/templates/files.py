@@ -46,6 +46,11 @@ class Uploads:
         self._bucket = store.bucket
         self._signer = signer
 
+    @property
+    def endpoint(self) -> str:
+        """S3's address in the stack's region, for a client that signs its own requests."""
+        return self._signer().meta.endpoint_url
+
     def url(self, key: str) -> str:
         """Return a URL to which anybody may PUT this one object. Only its host is signed, as clients' headers vary."""
         return self._signer().generate_presigned_url("put_object", {"Bucket": self._bucket, "Key": key}, URL_SECONDS)

@@ -98,6 +98,10 @@ class Claim(StoredRecord):
     auto_stop: int | None = None  # the seconds without a request after which its host pauses it
     keep_paused: int | None = None
     keep_disk: int | None = None  # the seconds for which its disk is kept after its end
+    name: str | None = None  # by which its team can also find it; see `WorkspaceNames`
+    user: str | None = None  # the user of requests whose protocol names none, in place of the image's
+    delete_at: float | None = None  # when it is deleted, even if it is paused
+    archive_after: int | None = None  # the seconds of a pause after which it is listed as archived
     source: str | None = None  # the checkpoint that it starts from
     started_from: str | None = None  # the checkpoint that it was created from, which a pause does not change
     parent: str | None = None  # the workspace that that checkpoint was taken of
@@ -139,6 +143,7 @@ class Workspace(Claim):
     is_asleep: bool = False  # its host paused it while it was idle, and to its owner it is still running
     slept_until: float | None = None  # when its last sleep became an ordinary pause
     woken_in: Run | None = None  # the run that goes on, if its last resume woke it from sleep
+    archived_at: float | None = None  # when its owner last marked a pause as archived
     active_at: float = 0  # when the API last restarted the count for `auto_stop`
     problem: str | None = None  # why its last capture or resume failed
     boot_failed_at: float | None = None  # until the next resume

@@ -1,6 +1,7 @@
 """A workspace's state transitions through checkpoints, pauses and resumes. Each is one conditional write."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from boto3.dynamodb.conditions import Attr, ConditionBase
 
@@ -188,6 +189,10 @@ class Pauses:
 
     def set_retention(self, workspace_id: str, team: str, now: float, seconds: int | None) -> Workspace | None:
         return self._set_option(workspace_id, team, now, {"keep_paused": seconds})
+
+    def set_options(self, workspace_id: str, team: str, now: float, **options: Any) -> Workspace | None:
+        """Change fields that only the workspace's owner sets, such as its metadata."""
+        return self._set_option(workspace_id, team, now, options)
 
     def set_auto_stop(self, workspace_id: str, team: str, now: float, seconds: int | None) -> Workspace | None:
         return self._set_option(workspace_id, team, now, {"auto_stop": seconds, "active_at": now})

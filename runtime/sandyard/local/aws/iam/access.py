@@ -50,8 +50,9 @@ class Access:
             return self._refuse(request, refused)
         response = perform()
         if response.status_code == 404 and [permission.action for permission in permissions] == ["s3:GetObject"]:
-            # S3 says that an object is missing only to those who may list its bucket.
-            listing = Permission("s3:ListBucket", permissions[0].resource.partition("/")[0])
+            # S3 says that an object is missing only to those who may list its bucket, with its key as the prefix.
+            bucket, _, key = permissions[0].resource.partition("/")
+            listing = Permission("s3:ListBucket", bucket, (("s3:prefix", (key,)),))
             if refused := self._first_refused(caller, [listing], region):
                 response.close()
                 return self._refuse(request, refused.model_copy(update={"refusal": f"{request.path} is missing"}))

@@ -6,6 +6,7 @@ from moto.ec2.models import ec2_backends
 from moto.iam.models import iam_backends
 from moto.s3.models import s3_backends
 
+from sandyard.local.aws.assumed_roles import role_and_tags
 from sandyard.local.aws.iam.actions import Permission
 from sandyard.local.aws.read import in_use
 from sandyard.local.aws.wire import ACCOUNT_ID
@@ -31,7 +32,8 @@ def policies_for(caller: str, permission: Permission, region: str) -> Policies |
     bucket = _bucket_policy(permission.resource)
     if user := iam.users.get(caller):
         return Policies(user.arn, (), _identity_policies(user), bucket=bucket)
-    role = next((role for role in list(iam.roles.values()) if role.name == caller), None)
+    name, session_tags = role_and_tags(caller)
+    role = next((role for role in list(iam.roles.values()) if role.name == name), None)
     if role is None:
         return None
     boundary = role.permissions_boundary_arn
@@ -41,7 +43,7 @@ def policies_for(caller: str, permission: Permission, region: str) -> Policies |
     is_in_vpc = "ec2.amazonaws.com" in role.assume_role_policy_document
     return Policies(
         principal=role.arn,
-        tags=tuple((tag["Key"], tag["Value"]) for tag in role.tags),
+        tags=tuple(({tag["Key"]: tag["Value"] for tag in role.tags} | session_tags).items()),
         identity=_identity_policies(role),
         boundary=_text_of(iam.managed_policies[boundary]) if boundary else None,
         bucket=bucket,

@@ -7,10 +7,10 @@ from aws_lambda_powertools.event_handler import ALBResolver
 from pydantic import BaseModel, ConfigDict, Field
 
 from sandyard.scheduler.routes.context import Reply, reply
-from sandyard.scheduler.routes.listing import MAX_PAGE_BYTES
 from sandyard.scheduler.routes.openapi import NEXT_PAGE, ReplyModel
-from sandyard.scheduler.routes.replies import as_datetime
+from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
 from sandyard.scheduler.routes.runs.context import TOKEN, TraceReadingRoutes, with_time_left
+from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.store.runs.trace_reader import START, Placed, Position, TraceReader
 from sandyard.store.traces import events
 

@@ -9,9 +9,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.context import Reply, reply
-from sandyard.scheduler.routes.listing import MAX_PAGE_BYTES
-from sandyard.scheduler.routes.replies import timestamp
+from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
 from sandyard.scheduler.routes.runs.context import SEARCH_SECONDS, TraceReadingRoutes, with_time_left
+from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.units import KIB
 from sandyard.store.runs.trace_reader import END, START, Placed, TraceReader
 from sandyard.store.traces import events, summaries

@@ -10,9 +10,10 @@ from pydantic import AwareDatetime, BeforeValidator, Field, WithJsonSchema
 
 from sandyard.scheduler.lifecycle.lookup import find_run
 from sandyard.scheduler.routes.context import Reply, Routes, reply
-from sandyard.scheduler.routes.listing import MAX_PAGE_BYTES, PageQuery, decode_metadata
+from sandyard.scheduler.routes.listing import PageQuery, decode_metadata
 from sandyard.scheduler.routes.openapi import NEXT_PAGE, ReplyModel
-from sandyard.scheduler.routes.replies import as_datetime
+from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
+from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.spec.runtime.templates import display_name
 from sandyard.store.runs.model import ALL_STATES, Run, RunFilter, RunState
 from sandyard.store.workspaces.model import EndReason

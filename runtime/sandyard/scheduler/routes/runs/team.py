@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from sandyard.scheduler.routes.context import Reply, Routes, reply
 from sandyard.scheduler.routes.openapi import ReplyModel
-from sandyard.scheduler.routes.replies import as_datetime
+from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.spec.egress.layers import Explanation, explain
 from sandyard.spec.egress.names import HTTPS_PORT, normal_name
 from sandyard.spec.units import DAY

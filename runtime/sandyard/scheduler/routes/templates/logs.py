@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from sandyard.scheduler.routes.listing import MAX_PAGE_BYTES
-from sandyard.scheduler.routes.replies import timestamp
+from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
+from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.units import KIB
 from sandyard.store.images.build_logs import BuildLogs, LogLines
 from sandyard.store.images.builds import Build
