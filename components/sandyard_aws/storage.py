@@ -7,6 +7,13 @@ import pulumi
 import pulumi_aws as aws
 
 from sandyard.spec.egress.policy import PROXY_ROOT_KEY
+from sandyard.spec.runtime.changes import (
+    CHANGES_PREFIX,
+    IMAGE_INDEXES_PREFIX,
+    KEEP_IMAGE_INDEXES_DAYS,
+    KEEP_REPORTS_DAYS,
+    REPORTS_PREFIX,
+)
 from sandyard.spec.runtime.settings import BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.runtime.snapshots import (
     COLLECTOR_PREFIX,
@@ -66,7 +73,13 @@ def _lifecycle_rules(args: StorageArgs) -> list[aws.s3.BucketLifecycleConfigurat
         },
     ]
     # The tick deletes a registry's login when its build ends. The rule is for one whose build was never queued.
-    for name, prefix, days in (("uploads", UPLOADS_PREFIX, KEEP_UPLOADS_DAYS), ("logins", LOGINS_PREFIX, 1)):
+    short_lived = [
+        ("uploads", UPLOADS_PREFIX, KEEP_UPLOADS_DAYS),
+        ("logins", LOGINS_PREFIX, 1),
+        ("changes", REPORTS_PREFIX, KEEP_REPORTS_DAYS),
+        ("image-indexes", IMAGE_INDEXES_PREFIX, KEEP_IMAGE_INDEXES_DAYS),
+    ]
+    for name, prefix, days in short_lived:
         rules.append(
             {
                 "id": name,
@@ -204,6 +217,17 @@ class Storage(Component):
         remove = self._read_and_delete(SNAPSHOTS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX)
         progress = allow(["s3:PutObject"], self._below(COLLECTOR_PREFIX))
         return self._grant(role, "collect-snapshots", self._list(), remove, progress)
+
+    def grant_compare_disks(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
+        """Let `role` read snapshots, and write reports of their changes and the indexes that speed those up."""
+        read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, IMAGE_INDEXES_PREFIX))
+        return self._grant(
+            role, "compare-disks", self._list(), read, allow(["s3:PutObject"], self._below(CHANGES_PREFIX))
+        )
+
+    def grant_read_changes(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
+        """Let `role` read the reports of disks' changes, but not the disks."""
+        return self._grant(role, "read-changes", self._list(), allow(["s3:GetObject"], self._below(REPORTS_PREFIX)))
 
     def grant_submit_templates(self, role: aws.iam.Role) -> aws.iam.RolePolicy:
         """Let `role` sign URLs for templates' uploads, store registry logins but not read them, and read build logs."""

@@ -4,6 +4,7 @@ import stat
 import struct
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -25,6 +26,7 @@ _KNOWN_FEATURES = (
     _NEEDS_RECOVERY | _META_GROUPS | _64_BIT | 0x2 | 0x40 | 0x100 | 0x200 | 0x400 | 0x2000 | 0x4000 | 0x20000
 )
 _MAX_GROUPS = 2**16
+_CACHED_BLOCKS = 4096
 _USES_EXTENTS = 0x80000
 _LONGEST_EXTENT, _DEEPEST_TREE = 32768, 5
 _DIRECT_BLOCKS, _POINTERS_PER_BLOCK = 12, BLOCK // 4
@@ -97,6 +99,7 @@ class Filesystem:
     def __init__(self, disk: StoredDisk) -> None:
         self.disk = disk
         self._records = 0
+        self._inode_block = lru_cache(_CACHED_BLOCKS)(self.blocks)
         self._journaled: dict[int, tuple[int, bool]] = {}
         self.journaled = Spans([])  # the blocks whose content is in the journal
         self.geometry = self._read_geometry()
@@ -104,6 +107,7 @@ class Filesystem:
         if features & _NEEDS_RECOVERY:
             self._replay(self.layout(self.inode(journal_inode)))
             self.geometry = self._read_geometry()
+            self._inode_block.cache_clear()
 
     def blocks(self, first: int, count: int = 1) -> bytes:
         parts, reached = [], first
@@ -121,7 +125,7 @@ class Filesystem:
             raise DamagedError(f"it has no inode {number}")
         block, offset = divmod(place * size, BLOCK)
         mode, uid, length, gid, flags, root, generation, length_high, uid_high, gid_high = _INODE.unpack_from(
-            self.blocks(tables[group] + block), offset
+            self._inode_block(tables[group] + block), offset
         )
         owner = uid_high << 16 | uid, gid_high << 16 | gid
         return Inode(number, generation, mode, *owner, length_high << 32 | length, bool(flags & _USES_EXTENTS), root)

@@ -106,6 +106,7 @@ class PlatformSettings(StoredRecord):
 
     format: Literal[1] = 1
     tick_function: str
+    changes_function: str = ""
     domain: str | None = None
     kms_key: str | None = None  # the ARN of the customer-managed key, for the secrets that the CLI creates
     upload_role: str | None = None  # the ARN of the role whose sessions clients get, to upload their files
