@@ -9,6 +9,7 @@ from pathlib import Path
 from sandyard.guest import client, protocol
 from sandyard.guest.protocol import AgentError, Message
 from sandyard.spec.units import MIB
+from sandyard.splicing import SourceLostError, Splicer
 
 ANSWER_SECONDS = 30
 _RETRY_SECONDS = 0.01
@@ -49,14 +50,28 @@ class AgentCall:
 
     async def receive(self) -> tuple[int, bytes]:
         """Return the next frame's kind and payload. Nothing is lost if this is cancelled."""
+        kind, length = await self.peek()
         with _as_agent_error():
-            if self._header is None:
-                await asyncio.sleep(0)  # a guest that never stops sending must not starve the event loop
-                self._header = protocol.parse_header(await self._receive_exactly(protocol.HEADER.size))
-            kind, length = self._header
             payload = await self._receive_exactly(length)
         self._header = None
         return kind, payload
+
+    async def peek(self) -> tuple[int, int]:
+        """Return the next frame's kind and length, and leave its payload unread."""
+        if self._header is None:
+            await asyncio.sleep(0)  # a guest that never stops sending must not starve the event loop
+            with _as_agent_error():
+                self._header = protocol.parse_header(await self._receive_exactly(protocol.HEADER.size))
+        return self._header
+
+    async def splice(self, splicer: Splicer) -> None:
+        """Pass the next frame's payload on through a splicer whose source is this call's socket."""
+        _, length = await self.peek()
+        try:
+            await splicer.move(length)
+        except SourceLostError as error:
+            raise protocol.unanswered(error) from error
+        self._header = None
 
     async def receive_message(self) -> Message:
         return protocol.parse_message(*await self.receive())

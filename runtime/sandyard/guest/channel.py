@@ -17,7 +17,7 @@ class Channel:
         self.socket = connection
         self._deadline = deadline
 
-    def send_bytes(self, data: bytes) -> None:
+    def send_bytes(self, data: bytes | memoryview) -> None:
         self._limit_wait()
         self.socket.sendall(data)
 

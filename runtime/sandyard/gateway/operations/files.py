@@ -8,6 +8,7 @@ from aiohttp import web
 from sandyard.gateway.errors import invalid
 from sandyard.gateway.forwarding import abort_response
 from sandyard.gateway.operations.admitted_request import AdmittedRequest
+from sandyard.gateway.operations.spliced_download import splice_data
 from sandyard.guest import protocol
 from sandyard.guest.protocol import AgentError, Message
 from sandyard.spec.runtime.trace import MAX_DIGESTED_FILE, MAX_KEPT_FILE
@@ -16,8 +17,13 @@ MAX_PATH = 4096
 
 
 @asynccontextmanager
-async def reading(admitted: AdmittedRequest, request: protocol.ReadFile) -> AsyncIterator[AsyncIterator[bytes]]:
-    """Open a file, and yield its content in chunks."""
+async def reading(
+    admitted: AdmittedRequest, request: protocol.ReadFile, splice_to: web.StreamResponse | None = None
+) -> AsyncIterator[AsyncIterator[bytes]]:
+    """Open a file, and yield its content in chunks.
+
+    If the caller only writes them to `splice_to`, those that the trace does not need may go there directly.
+    """
 
     async def chunks() -> AsyncIterator[bytes]:
         content = admitted.trace.content(keep=0, digest_up_to=MAX_DIGESTED_FILE)
@@ -25,6 +31,8 @@ async def reading(admitted: AdmittedRequest, request: protocol.ReadFile) -> Asyn
             content.add(frame[1])
             yield frame[1]
             await content.drain()
+            if splice_to is not None and content.size > MAX_DIGESTED_FILE:
+                content.kept.size += await splice_data(call, admitted.request, splice_to)
         protocol.parse_message(*frame)
         await content.finish()
         event.update(admitted.trace.describe("content", content))
@@ -41,7 +49,7 @@ async def download(
 ) -> web.StreamResponse:
     """Stream a file as the body of `response`, which is begun only once the file is open."""
     try:
-        async with reading(admitted, request) as chunks:
+        async with reading(admitted, request, splice_to=response) as chunks:
             await response.prepare(admitted.request)
             async for chunk in chunks:
                 await response.write(chunk)

@@ -18,8 +18,10 @@ def read(channel: Channel, request: ReadFile, defaults: Defaults) -> None:
     with open_regular(path, os.O_RDONLY) as file:
         channel.send_message({"path": path})
         channel.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, protocol.SEND_BUFFER)
-        while chunk := file.read(protocol.CHUNK):
-            channel.send_bytes(protocol.frame(protocol.DATA, chunk))
+        frame = memoryview(bytearray(protocol.HEADER.size + protocol.CHUNK))  # used again, to copy each byte only once
+        while size := file.readinto(frame[protocol.HEADER.size :]):
+            protocol.HEADER.pack_into(frame, 0, protocol.DATA, size)
+            channel.send_bytes(frame[: protocol.HEADER.size + size])
     channel.send_message({})
 
 

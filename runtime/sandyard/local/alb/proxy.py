@@ -7,6 +7,7 @@ from typing import Any
 
 import h11
 
+from sandyard.local.alb.chunked_body import can_splice, splice_body
 from sandyard.local.alb.http import HOP_BY_HOP, READ_BYTES, IdleTimer, Peer, Request, encoded, headers_of, without
 from sandyard.local.deployment import Target
 
@@ -32,7 +33,9 @@ async def relay(client: Peer, request: Request, upstream: Peer, idle_seconds: fl
     try:
         async with idle.timeout:
             await upstream.send(h11.Request(method=request.method, target=request.target, headers=encoded(headers)))
-            await _first_of(_send_request_body(client, upstream, idle), _return_response(upstream, client, idle))
+            await _first_of(
+                _send_request_body(client, upstream, idle), _return_response(request, upstream, client, idle)
+            )
             if client.http.our_state is h11.SWITCHED_PROTOCOL:
                 await _first_of(_tunnel(client, upstream, idle), _tunnel(upstream, client, idle))
     finally:
@@ -68,7 +71,7 @@ async def _send_request_body(client: Peer, upstream: Peer, idle: IdleTimer) -> N
             await asyncio.Event().wait()  # enough of its next request is buffered: read no more until cancelled
 
 
-async def _return_response(upstream: Peer, client: Peer, idle: IdleTimer) -> None:
+async def _return_response(request: Request, upstream: Peer, client: Peer, idle: IdleTimer) -> None:
     while client.http.our_state in (h11.SEND_RESPONSE, h11.SEND_BODY):
         event = await upstream.receive()
         idle.restart()
@@ -76,6 +79,8 @@ async def _return_response(upstream: Peer, client: Peer, idle: IdleTimer) -> Non
             headers = encoded(without(headers_of(event), HOP_BY_HOP))
             event = h11.Response(status_code=event.status_code, reason=event.reason, headers=headers)
         await client.send(event)
+        if request.method == "GET" and isinstance(event, h11.Response) and can_splice(event, upstream, client):
+            await splice_body(upstream, client, idle)
 
 
 async def _tunnel(source: Peer, sink: Peer, idle: IdleTimer) -> None:
