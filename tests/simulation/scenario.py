@@ -9,6 +9,7 @@ from sandyard.scheduler.cleanup.retention import Retention
 from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.runtime.settings import ImageSettings, TeamSettings
 from sandyard.spec.runtime.templates import TemplateSettings
+from sandyard.spec.units import MIB
 from sandyard.store.hosts.model import SPOT_INTERRUPTION
 from sandyard.store.templates import sweeps
 from sandyard.store.ticks import WOKEN
@@ -47,7 +48,8 @@ def seeds_slow_at(site):
     return range(first, first + SEEDS_A_SITE)
 
 
-def _settings():
+def _settings(seed):
+    """Hosts overcommit in the odd seeds. In two of three, one team's idle workspaces sleep."""
     images = {
         "base": ImageSettings(spec=ImageSpec(), warm=2, warm_max=10, keep=1),
         "hooked": ImageSettings(
@@ -56,12 +58,16 @@ def _settings():
     }
     teams = {
         "red": TeamSettings(
-            images=list(images), max_running=5, max_paused=3, templates=TemplateSettings(max_concurrent=2)
+            images=list(images),
+            max_running=5,
+            max_paused=3,
+            idle_pause_seconds=5 if seed % 3 else None,
+            templates=TemplateSettings(max_concurrent=2),
         ),
         "blue": TeamSettings(images=list(images), templates=TemplateSettings()),
     }
     fleet = {"min_hosts": 2, "max_hosts": 4, "workspaces_per_host": 7, "lost_after_seconds": 40}
-    fleet |= {"idle_seconds": 30, "drain_seconds": 5}
+    fleet |= {"idle_seconds": 30, "drain_seconds": 5, "overcommit": 4 if seed % 2 else 1}
     return make_settings(images, teams, fleet, keep_paused_seconds=KEEP_SECONDS, keep_checkpoints_seconds=KEEP_SECONDS)
 
 
@@ -82,6 +88,7 @@ class Faults:
             self._host_reboot: 1,
             self._disk_loss: 1,
             self._full_disk: 1,
+            self._growth: 2,
             self._roll: 1,
             self._drain: 1,
             self._rebuild: 2,
@@ -133,7 +140,13 @@ class Faults:
         machine.restart()
 
     def _full_disk(self, machine):
-        self._lasting(machine, "is_volume_full", self._chance.uniform(5, 30))
+        self._lasting(machine, "has_full_volume", self._chance.uniform(5, 30))
+
+    def _growth(self, machine):
+        """All of a host's claimed workspaces fill their memory."""
+        for record in filter(None, (self._world.dynamo.peek(f"workspace#{name}") for name in sorted(machine.running))):
+            if "team" in record:
+                self._world.goals[record["id"]] = int(record["memory_mib"]) * MIB, 0
 
     def _roll(self, _machine):
         self._world.group.template += 1
@@ -191,7 +204,7 @@ def add_history(world):
 
 
 def new_world(seed):
-    return World(seed, _settings())
+    return World(seed, _settings(seed))
 
 
 def run(world, seed, settle=True):

@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -23,6 +24,7 @@ from tests.simulation.fakes.cloud import Bucket, Functions, Group, SavedLaunches
 from tests.simulation.fakes.dynamo import MemoryDynamo
 from tests.simulation.fakes.machine import Ignored
 from tests.simulation.fakes.network import Network
+from tests.simulation.fakes.usage import NoRequests
 
 
 def in_own_process(function, *arguments):
@@ -51,6 +53,8 @@ class World:
         self.store = Store(self, "records", "objects")
         self.store.build_logs, self.store.launches = Ignored(), SavedLaunches()
         self.keys, self.errors = {}, []
+        self.memory_held, self.disk_held = Counter(), Counter()  # in bytes, by workspace id
+        self.goals = {}  # the memory and disk that each growing workspace is heading for
         self.overlooked_at = None  # when a write last went through that its condition would have stopped
         self.publish(settings)
 
@@ -76,6 +80,7 @@ class World:
 
     def start_schedule(self):
         self.every(60, lambda: self.functions.tick({}))
+        self.every(1, lambda: [machine.control.grow() for machine in self.group.machines.values() if self.goals])
 
     @contextmanager
     def frozen(self):
@@ -121,6 +126,11 @@ class World:
             "sandyard.host.capacity.memory_mib": lambda: self.host_memory_mib,
             "sandyard.host.capacity.disk_mib": lambda _volume: self.host_disk_mib,
             "sandyard.host.capacity.build_slots": lambda: self.build_slots,
+            "sandyard.host.capacity.volume_bytes": lambda _volume: clock.process.machine.control.volume_bytes,
+            "sandyard.host.capacity.free_bytes": lambda _volume: clock.process.machine.control.free_bytes(),
+            "sandyard.host.overcommit.manager.GUARD_SECONDS": 1,
+            "sandyard.host.overcommit.manager.METER_SECONDS": 2.5,
+            "sandyard.host.overcommit.manager.RequestFiles": NoRequests,
             "sandyard.host.agent.threading": threads,
             "sandyard.host.agent.TraceCollector": Ignored,
             "sandyard.host.agent.MetricsSampler": Ignored,

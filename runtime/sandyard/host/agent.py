@@ -15,6 +15,7 @@ from sandyard.host.images.builder import ImageBuilder
 from sandyard.host.images.fetcher import ImageFetcher
 from sandyard.host.interruptions import InterruptionWatcher
 from sandyard.host.metrics import MetricsSampler
+from sandyard.host.overcommit.manager import Overcommit
 from sandyard.host.readiness import Readiness
 from sandyard.host.reconciler import Reconciler
 from sandyard.host.snapshot_cache import SnapshotCache
@@ -67,6 +68,7 @@ class Agent:
         self._builds = BuildRunner(store, driver, builder)
         self._demand = DemandMeter()
         self._interruptions = InterruptionWatcher(machine)
+        self._overcommit = Overcommit(machine, store, driver)
         self._reconciler = Reconciler(
             store,
             driver,
@@ -74,6 +76,7 @@ class Agent:
             starter,
             self._readiness,
             self._traces,
+            self._overcommit,
             builders=self._builds.workspace_ids,
             on_job_done=self._wake.set,
             on_start_ended=self.start_watchers.release,
@@ -91,6 +94,8 @@ class Agent:
         """Run the loop until `stop` is called. Workspaces keep running afterwards, for the next agent to adopt."""
         collector = threading.Thread(target=self._traces.run, args=(self._stopping,), daemon=True)
         collector.start()
+        for work in (self._overcommit.keep_measuring, self._overcommit.keep_guarding):
+            threading.Thread(target=work, args=(self._stopping,), daemon=True).start()
         if self._interruptions.is_configured:
             threading.Thread(target=self._interruptions.run, args=(self._stopping,), daemon=True).start()
         while not self._stopping.is_set():
@@ -180,6 +185,7 @@ class Agent:
             self._traces.begin(record, settings)
         if is_resync:
             self._reconciler.cancel_stray_reservations(host)
+        self._overcommit.update(host, settings.fleet_named(host.fleet).overcommit, self._reconciler.records)
         self._reconciler.act(host, settings)
         self.start_watchers.keep_only(self._reconciler.starting)
 
@@ -221,10 +227,7 @@ class Agent:
             instance_type=self._machine.instance_type,
             is_spot=self._interruptions.is_configured,
             kernel=platform.release(),
-            capacity_mib=capacity.memory_mib(),
-            disk_capacity_mib=capacity.disk_mib(self._machine.data_dir),
             build_slots=capacity.build_slots(),
-            not_admitting=capacity.DISK_FULL if self._cache.is_volume_full else None,
             fingerprint=self._driver.fingerprint if readiness.health == "ready" else None,
             can_resize=True,
             versions=sorted(readiness.versions),
@@ -238,6 +241,7 @@ class Agent:
             demand=self._demand.measure(self._reconciler.records, self._reconciler.refill_seconds, time.time()),
             ready_at=ready_at,
             last_used_at=self._last_used_at,
+            **self._overcommit.report(host, self._reconciler.records, self._cache.is_volume_full),
         )
 
     def _tick_inputs(self, host: Host, settings: PlatformSettings) -> object:

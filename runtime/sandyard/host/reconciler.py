@@ -9,6 +9,7 @@ from functools import partial
 
 from sandyard.host.drivers.base import Driver
 from sandyard.host.jobs import Jobs
+from sandyard.host.overcommit.manager import Overcommit
 from sandyard.host.readiness import Readiness
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.startup.starter import TEMPORARY_PREFIX, WorkspaceStarter
@@ -64,6 +65,7 @@ class Reconciler:
         starter: WorkspaceStarter,
         readiness: Readiness,
         traces: TraceCollector,
+        overcommit: Overcommit,
         *,
         builders: Container[str],
         on_job_done: Callable[[], None],
@@ -77,6 +79,7 @@ class Reconciler:
         self._driver = driver
         self._cache = cache
         self._readiness = readiness
+        self._overcommit = overcommit
         self._warm_pool = WarmPoolFiller(store, driver, starter, readiness)
         self._starts = StartHandler(store, driver, cache, starter, readiness, traces)
         self._checkpoints = CheckpointHandler(store, driver, cache, traces)
@@ -177,10 +180,14 @@ class Reconciler:
         running, stopped, now = self._driver.workspaces(), self._driver.stopped(), time.time()
         idle = [record for record in self.records.values() if record.id not in self._jobs]
         draining = len(self.records) - sum(record.state not in ("pausing", "paused") for record in idle)
+        pauses = self._overcommit.pauses.choose(
+            self.records, self._jobs, settings, host.fleet, self._overcommit.pressure
+        )
         for record in idle:
             machine: MachineState = "stopped" if record.id in stopped else "missing"
             machine = "running" if record.id in running else machine
-            step = next_step(record, machine, pause_to_leave(record, host, settings, draining, now), now)
+            pause = pause_to_leave(record, host, settings, draining, now)
+            step = next_step(record, machine, pause or (pauses.get(record.id) if machine == "running" else None), now)
             draining += step in (Step.PAUSE_TO_DRAIN, Step.PAUSE_TO_MOVE)
             if step and (record.id not in self._builders or step is Step.EXPIRE):
                 self._start_step(step, record, host, stopped)
@@ -208,7 +215,7 @@ class Reconciler:
 
     def _start_step(self, step: Step, record: Workspace, host: Host, stop_reasons: dict[str, str]) -> None:
         match step:
-            case Step.START if self._readiness.health == "ready":
+            case Step.START if self._readiness.health == "ready" and not self._must_wait_for_room(record):
                 self._run(record.id, "template" if is_template(record.image) else "start", self._start, record)
             case Step.REBOOT if self._readiness.health == "ready":
                 self._run(record.id, "reboot", self._reboots.reboot, record, stop_reasons[record.id])
@@ -221,6 +228,8 @@ class Reconciler:
                 until = (host.scheduled_event_at or 0) - _HANDOVER_SECONDS
                 if time.time() >= until or not any(map(has_disk_to_save, self.records.values())):
                     self._run(record.id, "memory", self._checkpoints.add_memory, record, until)
+            case Step.PAUSE_TO_MAKE_ROOM | Step.PAUSE_UNUSED | Step.PUT_TO_SLEEP:
+                self._run(record.id, "other", self._overcommit.pauses.job_for(step, record))
             case Step.GIVE_UP_RESUMING:
                 self._run(record.id, "other", self._starts.give_up_resuming, record, "its time-out came first")
             case Step.RETIRE_BUILDER:
@@ -231,6 +240,9 @@ class Reconciler:
     def _start(self, record: Workspace) -> None:
         self._starts.start(record)
         self._on_start_ended(record.id)
+
+    def _must_wait_for_room(self, record: Workspace) -> bool:
+        return self._overcommit.pressure is not None and not record.was_warm
 
     def _refill(self, host: Host, slots: int, warm: Counter[str]) -> None:
         if self._queued_starts() > 0:  # a refill would take the processor from creates that already wait for it

@@ -1,6 +1,6 @@
 """What must hold after every write, by the numbers in docs/reference/guarantees.md.
 
-settling.py has 10, 11 and 13, and durability.py has 14.
+settling.py has 10, 11 and 13, durability.py has 14, and fakes/usage.py has 15.
 """
 
 from collections import defaultdict
@@ -34,6 +34,11 @@ CHANGES_AFTER_THE_END = {"is_released", "on_host", "unsaved", "previous", "ttl",
 
 def reservation_of(record):
     return Reservation(record["id"], record["booking"], record["memory_mib"], record["disk_mib"])
+
+
+def counts_as_running(record):
+    """One that sleeps keeps its permit."""
+    return record["state"] in LIVE or (record["state"] == "paused" and record.get("is_asleep", False))
 
 
 def changed(old, new):
@@ -79,6 +84,7 @@ class Invariants:
         self._one_owner(old, new, writer)
         self._ended_rightly(old, new, writer)
         self._paused_rightly(old, new, writer)
+        self._slept_unnoticed(old, new, writer)
         self._within_limits(old, new)
         self.durability.check_write(old, new)
         if new["state"] == "ended" and new["is_released"]:
@@ -123,7 +129,7 @@ class Invariants:
         match new["end_reason"]:
             case "retired":
                 require(5, old["state"] == "warm" or "build" in old, "a claimed workspace was retired", old)
-            case "expired" if old["state"] == "paused":
+            case "expired" if old["state"] == "paused" and not old.get("is_asleep"):
                 keep = min(old.get("keep_paused", 1e9), self._world.settings.keep_paused_seconds)
                 require(6, "keep_paused" in old or old["paused_at"] + keep <= clock.time(), "expired early", old)
             case "expired":
@@ -156,7 +162,7 @@ class Invariants:
             else:
                 self._asked_to_pause.discard(epoch)
                 is_due = old["ends_at"] <= self._world.clock.time() or "cordoned_at" in self._host_of(new)
-                is_due |= "boot_failed_at" in new
+                is_due |= "boot_failed_at" in new or new["capture"]["needs_memory"]
                 require(6, is_due, "it was paused before its time-out", old)
         if "rollback" in changed(old, new):
             self._asked_to_pause.discard(epoch)
@@ -165,6 +171,21 @@ class Invariants:
         if new["state"] == "paused" and new["is_released"]:
             require(8, self._world.snapshots.exists(snapshot_of(new["source"])), "its checkpoint is nowhere", new)
 
+    def _slept_unnoticed(self, old, new, writer):
+        is_sleeping = old.get("is_asleep") and old["state"] in ("pausing", "paused")
+        if "slept_until" in changed(old, new):
+            require(16, is_sleeping, "the sleep of one that was not asleep became a pause", old, new)
+            is_due = old["auto_pause"] and old["ends_at"] <= self._world.clock.time()
+            require(16, is_due or writer.request.path.endswith("/pause"), "its sleep became a pause", old, new)
+            if not is_due:
+                self._asked_to_pause.add((new["id"], new["generation"]))
+        if is_sleeping and "ends_at" in changed(old, new):
+            is_asked_for = writer.role == "api" and new["state"] == old["state"]
+            require(16, is_asked_for or abs(new["ends_at"] - old["ends_at"]) < 0.01, "waking moved its end", old, new)
+        if old.get("capture", {}).get("needs_memory") and new.get("source") == old["capture"]["id"]:
+            is_evacuated = "scheduled_event" in self._host_of(new)
+            require(15, new["restore_memory"] or is_evacuated, "it was paused without its memory", old, new)
+
     def _within_limits(self, old, new):
         host = self._host_of(new)
         if not new["is_released"] and "lost_at" not in host:
@@ -172,7 +193,7 @@ class Invariants:
         if new.get("team") and old.get("state") != new["state"]:
             limits = self._world.settings.teams[new["team"]]
             team = [each for each in self.workspaces.values() if each.get("team") == new["team"]]
-            running = sum(each["state"] in LIVE for each in team)
+            running = sum(map(counts_as_running, team))
             paused = sum(self._has_paused_permit(each) for each in team)
             require(4, running <= (limits.max_running or running), f"{running} are running", new)
             require(4, paused <= (limits.max_paused or paused), f"{paused} are paused", new)
@@ -224,7 +245,9 @@ class Invariants:
         taken = new.get("rooms", frozenset()) - old.get("rooms", frozenset())
         # A build may overbook its host.
         if taken and not (writer.role == "host" and Reservation.named(*taken).booking == ""):
-            capacity = new["capacity_mib"], new["disk_capacity_mib"], self._world.settings.fleet.workspaces_per_host
+            fleet = self._world.settings.fleet
+            offered = (fleet.overcommit * float(new[name]) for name in ("capacity_mib", "disk_capacity_mib"))
+            capacity = *offered, fleet.workspaces_per_host
             require(4, all(used <= most for used, most in zip(sums, capacity, strict=True)), "overfull", new)
             require(7, not old.keys() & {"cordoned_at", "not_admitting"}, "placed on a closed host", old)
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 from sandyard.scheduler import tick
 from sandyard.scheduler.fleet.auto_scaling import AutoScaling
 from sandyard.spec.runtime.templates import is_template
-from tests.simulation.checks.invariants import LIVE, reservation_of
+from tests.simulation.checks.invariants import counts_as_running, reservation_of
 from tests.simulation.checks.violation import require
 from tests.simulation.fakes.meter import WRITE_LIMIT
 
@@ -91,7 +91,7 @@ def _unfinished_templates(world):
 
 def _could_resume(world, invariants, record):
     running = sum(
-        each.get("team") == record["team"] and each["state"] in LIVE for each in invariants.workspaces.values()
+        each.get("team") == record["team"] and counts_as_running(each) for each in invariants.workspaces.values()
     )
     limit = world.settings.teams[record["team"]].max_running
     return (limit is None or running < limit) and len(world.group.machines) < world.settings.fleet.max_hosts

@@ -10,6 +10,7 @@ from sandyard.host.snapshot_cache import SnapshotMissingError
 from sandyard.spec.runtime.host import Machine
 from sandyard.spec.runtime.snapshots import is_checkpoint
 from tests.simulation.fakes.clock import Process
+from tests.simulation.fakes.usage import SimulatedUsage
 
 
 class Ignored:
@@ -40,10 +41,12 @@ class SimulatedMachine:
         self.id, self.template = instance_id, template
         self.running, self.cached, self.dead = set(), set(), {}
         self.kept = {}  # why each machine stopped, of those whose disks are left
-        self.is_off = self.is_volume_full = False
+        self.is_off = self.has_full_volume = self._is_too_full = False
         self.troubled_until = self._cut_off_until = 0.0
         self.agent = Process("host", is_dead=True)
         self._world, self._skew = world, world.some_skew()
+        self.control = SimulatedUsage(world, self)
+        self._sharing = {}  # the checkpoint that shares each workspace's disk, and keeps its blocks when it stops
 
     def supervise(self):
         """As systemd does."""
@@ -76,6 +79,10 @@ class SimulatedMachine:
         self.running.clear()
 
     @property
+    def is_volume_full(self):
+        return self.has_full_volume or self._is_too_full
+
+    @property
     def is_cut_off(self):
         return self._world.clock.now < self._cut_off_until
 
@@ -103,6 +110,8 @@ class SimulatedMachine:
 
     def stop(self, workspace_id):
         self._world.clock.sleep(0.05)
+        if (snapshot := self._sharing.pop(workspace_id, None)) in self.control.checkpoints:
+            self.control.checkpoints[snapshot] += self.control.disk[workspace_id]
         self.running.discard(workspace_id)
         self.kept.pop(workspace_id, None)
 
@@ -118,13 +127,18 @@ class SimulatedMachine:
     def reboot(self, workspace_id, _spec):
         self._work(self._world.start_seconds)
         del self.kept[workspace_id]
+        self.control.started(workspace_id, with_memory=False)
         self.running.add(workspace_id)
 
-    def thaw(self, _workspace_id):
-        pass
+    def thaw(self, workspace_id):
+        self.control.captured.discard(workspace_id)
 
-    def capture(self, workspace_id, _into, **_):
+    def capture(self, workspace_id, into, *, memory, resume, **_):
+        self.control.release(workspace_id)
+        self.control.captured |= set() if resume else {workspace_id}
         self._work(1)
+        into["bytes"] = self.control.memory[workspace_id] if memory else 0
+        into["disk"] = workspace_id
         if workspace_id not in self.running and workspace_id not in self.kept:
             raise DriverError("it is not running")
 
@@ -142,15 +156,18 @@ class SimulatedMachine:
         return snapshot in self.cached
 
     def free_bytes(self):
-        return float("inf")
+        return self.control.free_bytes()
 
     @contextmanager
     def draft(self, snapshot, _parent):
-        yield None
+        yield (taken := {"bytes": 0})
         self.cached.add(snapshot)
+        self.control.checkpoints[snapshot] = taken["bytes"]
+        self._sharing[taken.get("disk")] = snapshot
 
     def discard(self, snapshot):
         self.cached.discard(snapshot)
+        self.control.checkpoints.pop(snapshot, None)
 
     def upload(self, snapshot, _like=()):
         self._work(4)
@@ -159,7 +176,7 @@ class SimulatedMachine:
         self._world.snapshots.saved[snapshot] = self._world.clock.now
 
     def evict(self, *_, **__):
-        pass
+        self._is_too_full = self.control.evict()
 
     def base_of(self, _snapshot):
         return None
@@ -184,6 +201,7 @@ class SimulatedMachine:
         # A checkpoint of a real size can take longer to resume than its caller's time-out.
         is_large = is_checkpoint(snapshot) and self._world.chance.random() < self._world.large_checkpoints
         self._work(20 if is_large else self._world.start_seconds)
+        self.control.started(workspace_id, with_memory=memory)
         self.running.add(workspace_id)
         return memory
 

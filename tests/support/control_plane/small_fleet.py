@@ -13,6 +13,7 @@ from sandyard.scheduler.fleet.auto_scaling import Group, Instance
 from sandyard.scheduler.tick import run_round, wake_workspace
 from sandyard.spec.runtime.host import DEFAULT_FLEET, HOST_PROCESSES, Machine
 from sandyard.store.hosts.model import SILENT_AFTER_SECONDS, HostReport
+from sandyard.store.workspaces.requests import RequestFiles
 from tests.support.host.fake_control import FakeControl
 from tests.support.waiting import eventually
 
@@ -143,6 +144,7 @@ class SmallHost:
         for process in HOST_PROCESSES:
             self._machine.state_dir(process).mkdir(parents=True)
         self.machines = TextMachines(SnapshotCache(self._machine, store), fingerprint)
+        self.requests = RequestFiles(self._machine)
         self._running = None
 
     def start(self):
