@@ -10,6 +10,7 @@ NAMES = (
     "create",
     "commands",
     "neighbours",
+    "density",
     "checkpoints",
     "egress",
     "snapshots",
