@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from sandyard.spec.runtime.host import Machine
 
-_LONGEST_SECONDS = 2  # the agent hangs up sooner, unless it is stuck
+_LONGEST_SECONDS = 4  # the agent hangs up sooner, unless it is stuck
 
 
 async def watch_start(machine: Machine, workspace_id: str) -> bool:

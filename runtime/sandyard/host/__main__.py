@@ -39,6 +39,7 @@ def main() -> None:
     fetcher = ImageFetcher(machine, store, driver, cache, starter)
     builder = ImageBuilder(machine, store, driver, cache, fetcher, starter, trusted_ca)
     agent = Agent(machine, store, driver, cache, builder, fetcher, starter, config.fleet)
+    agent.start_watchers.listen(machine.start_socket)
     signal.signal(signal.SIGTERM, lambda *_: agent.stop(will_return=True))
     run_or_crash(agent.run)
 

@@ -17,7 +17,7 @@ from sandyard.host.drivers.linux.sockets import short_path
 from sandyard.spec.runtime.host import GATEWAY
 
 MAX_WATCHERS = 256  # the gateway polls for any more
-LONGEST_WATCH_SECONDS = 1  # then the gateway reads the record, in case the workspace was killed meanwhile
+LONGEST_WATCH_SECONDS = 3  # then the gateway reads the record, in case the workspace was killed meanwhile
 _LONGEST_ID = 64
 _SEND_SECONDS = 0.1
 
