@@ -186,14 +186,27 @@ def test_metadata_addresses_are_refused_before_tcp_is_let_through(rig):
 
 
 @pytest.mark.slow
-def test_a_reused_address_inherits_no_connection():
-    reused, neighbour = NetworkSlot(7), NetworkSlot(8)
+def test_a_reused_address_inherits_no_connection(monkeypatch):
+    monkeypatch.setattr("sandyard.host.network.slots._without_connections", set())
+    first, neighbour, distant = slots = [NetworkSlot(index) for index in (7, 8, 15)]
     with isolated_host() as host, host.network():
+
+        def connect(*sources):
+            for slot in sources:
+                flow = ["--src", slot.address, "--dst", ANYWHERE, "--proto", "udp", "--sport", "5000", "--dport", "53"]
+                host.run("conntrack", "--create", *flow, "--timeout", "600")
+
+        def connected():
+            return [slot for slot in slots if f"src={slot.address} " in host.run("conntrack", "--dump")]
+
         host.run("ip", "address", "replace", f"{EGRESS_ADDRESS}/32", "dev", "lo")
-        for slot in (reused, neighbour):
-            flow = ["--src", slot.address, "--dst", ANYWHERE, "--proto", "udp", "--sport", "5000", "--dport", "53"]
-            host.run("conntrack", "--create", *flow, "--timeout", "600")
-        reused.create()
-        reused.unplug()
-        flows = host.run("conntrack", "--dump")
-    assert [f"src={slot.address} " in flows for slot in (reused, neighbour)] == [False, True]
+        connect(*slots)
+        first.create()
+        neighbour.create()
+        assert connected() == [distant]
+        connect(first, neighbour)
+        first.unplug()
+        first.create()
+        assert connected() == [neighbour, distant]
+        first.unplug()
+        neighbour.unplug()

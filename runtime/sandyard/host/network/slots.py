@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import subprocess
+import threading
 from ipaddress import IPv4Network
 from pathlib import Path
 
@@ -24,6 +25,10 @@ _LINK_MAC = "02:00:c6:12:3f:01"
 
 USER_IDS = 65536
 
+_BLOCK_PREFIX = 28
+_plugging = threading.Lock()  # an address with no link can start no connection while this is held
+_without_connections: set[int] = set()  # slots that have had no link since their connections were forgotten
+
 
 class NetworkSlot:
     """One workspace's address and network namespace, joined to the host by its own veth link.
@@ -43,7 +48,6 @@ class NetworkSlot:
         With `first_uid`, the network belongs to a new user namespace, whose root is that id on the host.
         """
         self._make_namespaces(first_uid)
-        run("conntrack", "--delete", "--orig-src", self.address, harmless="0 flow entries")
         on_host = f"""
             link add {self._link} address {_LINK_MAC} arp off type veth \
                 peer name eth0 address {_LINK_MAC} netns {self.namespace("net")}
@@ -58,7 +62,9 @@ class NetworkSlot:
             address add {self.address}/32 dev eth0
             route add default via {EGRESS_ADDRESS} dev eth0 onlink
         """
-        run("ip", "-batch", "-", script=on_host)
+        with _plugging:
+            self._forget_old_connections()
+            run("ip", "-batch", "-", script=on_host)
         self._run_inside("ip", "-batch", "-", script=inside)
 
     def add_tap(self, owner: int) -> None:
@@ -99,6 +105,20 @@ class NetworkSlot:
             if self.index in plugged_slots():
                 raise
         self.close_namespaces()
+
+    def _forget_old_connections(self) -> None:
+        """Make the host forget the connections of the last workspace that had this address.
+
+        That walks the kernel's whole table, so it is done for the neighbouring addresses too if none is in use.
+        """
+        if self.index not in _without_connections:
+            block = IPv4Network((self.address, _BLOCK_PREFIX), strict=False)
+            indexes = {int(address) - int(_NETWORK[1]) for address in block}
+            is_unused = indexes.isdisjoint(plugged_slots())
+            sources = str(block) if is_unused else self.address
+            run("conntrack", "--delete", "--orig-src", sources, harmless="0 flow entries")
+            _without_connections.update(indexes if is_unused else ())
+        _without_connections.discard(self.index)
 
     def _make_namespaces(self, first_uid: int | None) -> None:
         kinds = ["net"] if first_uid is None else ["user", "net"]
