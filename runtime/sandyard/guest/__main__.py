@@ -12,13 +12,14 @@ import sys
 from sandyard.guest.agent import Agent
 from sandyard.guest.init import Init
 from sandyard.guest.shared_state import SharedState
+from sandyard.guest.switch_root import wait_for_root
 
 _OPEN_FILES = 8192
 
 
 def main() -> None:
     match sys.argv[1:]:
-        case ["--listen-fd", number] if number.isdecimal():
+        case ["--listen-fd", number] | ["--listen-fd", number, "--wait-for-root"] if number.isdecimal():
             listener = socket.socket(fileno=int(number))
             listener.set_inheritable(False)
             listener.setblocking(True)
@@ -26,9 +27,11 @@ def main() -> None:
             listener = socket.socket(socket.AF_VSOCK)
             listener.bind((socket.VMADDR_CID_ANY, int(port)))
         case _:
-            sys.exit("usage: python -m sandyard.guest (--listen-fd N | --vsock PORT)")
+            sys.exit("usage: python -m sandyard.guest (--listen-fd N [--wait-for-root] | --vsock PORT)")
     listener.listen(1024)
     _set_what_commands_inherit()
+    if "--wait-for-root" in sys.argv:
+        wait_for_root(listener)
     if os.getpid() == 1:
         Init(listener).run()
     Agent(SharedState()).serve(listener)

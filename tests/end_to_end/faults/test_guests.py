@@ -14,7 +14,7 @@ import pytest
 
 from sandyard.egress.limits import Limits
 from sandyard.gateway.server import MAX_REQUESTS
-from sandyard.host.drivers.container.driver import MAX_PROCESSES
+from sandyard.host.drivers.container.spare import MAX_PROCESSES
 from sandyard.spec.units import KIB, MIB
 from sandyard.store.hosts.model import HEARTBEAT_SECONDS
 from tests.support.stack.demo_api import CALL, echoing_api

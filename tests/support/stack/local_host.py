@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+from sandyard.host.drivers.base import ROOT_DRIVE
 from sandyard.host.drivers.linux.cgroups import Cgroup
 from sandyard.host.drivers.workspace_slots import SPARE_SLOTS
 from sandyard.spec.runtime.host import GATEWAY_PORT, HOST_PROCESSES, MACHINE_FILE, PROXY_PORT, Machine
@@ -98,7 +99,7 @@ class LocalHost:
             "disks": _names(self.data_dir / "disks") - recorded,
             "records": recorded - running,
             "reservations": record.used_slots - len(recorded),
-            "processes": self._stray_processes(in_use),
+            "processes": self._stray_processes(slots),
             "cgroups": set(Cgroup(self._machine.cgroup).children()) - slots,
             "mounts": self._found_in("mountinfo", r"/cells/(\d+)/") - in_use,
             "loop devices": self._slots_with_loop_devices() - in_use,
@@ -118,21 +119,19 @@ class LocalHost:
         return slots
 
     def _launched_slots(self):
-        return {
-            slot for slot in _names(self.run_dir / "cells") if "config.json" in _names(self.run_dir / "cells" / slot)
-        }
+        return {slot for slot in _names(self.run_dir / "cells") if ROOT_DRIVE in _names(self.data_dir / "cells" / slot)}
 
     def _found_in(self, file, pattern):
         return set(re.findall(pattern, (self._init / file).read_text()))
 
-    def _stray_processes(self, in_use):
+    def _stray_processes(self, slots):
         strays = set()
         for process in (self._init / "root/proc").glob("[0-9]*"):
             with suppress(OSError):
                 command = (process / "cmdline").read_text().replace("\0", " ").strip()
                 slot = re.search(rf"/{self._machine.cgroup}/(\d+)", (process / "cgroup").read_text())
                 is_own = process.name == "1" or command.endswith(tuple(f"-m sandyard.{name}" for name in PROCESSES))
-                if not (slot[1] in in_use if slot else is_own):
+                if not (slot[1] in slots if slot else is_own):
                     strays.add(f"{process.name} {command}")
         return strays
 

@@ -8,7 +8,8 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-_MS_BIND = 4096
+_MS_NOSUID, _MS_NODEV, _MS_BIND, _MS_MOVE = 2, 4, 4096, 8192
+_SYS_MOVE_MOUNT, _AT_FDCWD, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 429, -100, 4, 2
 _MCL_CURRENT, _MCL_ONFAULT = 1, 4
 _FALLOC_FL_KEEP_SIZE = 1
 _PR_SET_SECUREBITS, _SECBIT_NO_SETUID_FIXUP = 28, 4
@@ -23,6 +24,29 @@ _random_device = os.open("/dev/urandom", os.O_RDONLY)
 
 def bind_mount(source: str, target: str) -> None:
     _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_BIND), None), target)
+
+
+def move_mount(source: str, target: str) -> None:
+    _check(_libc.mount(os.fsencode(source), os.fsencode(target), None, ctypes.c_ulong(_MS_MOVE), None), target)
+
+
+def mount_tmpfs(target: str, options: str) -> None:
+    flags = ctypes.c_ulong(_MS_NOSUID | _MS_NODEV)
+    _check(_libc.mount(b"tmpfs", os.fsencode(target), b"tmpfs", flags, options.encode()), target)
+
+
+def attach_mount(mount: int, target: str) -> None:
+    """Give a place to a mount that has none, and is known only by its descriptor."""
+    call, source, here, flags = map(ctypes.c_long, (_SYS_MOVE_MOUNT, mount, _AT_FDCWD, _MOVE_MOUNT_F_EMPTY_PATH))
+    _check(_libc.syscall(call, source, b"", here, os.fsencode(target), flags), target)
+
+
+def pivot_root(folder: str) -> None:
+    """Make a mount the root, and drop the old root."""
+    os.chdir(folder)
+    _check(_libc.pivot_root(b".", b"."), folder)
+    _check(_libc.umount2(b".", _MNT_DETACH), folder)
+    os.chdir("/")
 
 
 def reseed(entropy: bytes) -> None:

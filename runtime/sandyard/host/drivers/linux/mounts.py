@@ -8,15 +8,18 @@ import errno
 import fcntl
 import os
 import struct
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 # From linux/loop.h and linux/mount.h. The calls have the same numbers on x86_64 and aarch64.
 _LOOP_CONFIGURE, _LOOP_CTL_GET_FREE = 0x4C0A, 0x4C82
 _LOOP_AUTOCLEAR, _LOOP_DIRECT_IO = 4, 16
-_MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 429, 430, 431, 432, 442
+_OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
 _SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
 _ATTR_READ_ONLY, _ATTR_IDMAP = 1, 0x100000
+_TREE_CLONE, _PRIVATE = 1, 1 << 18
 _CLOSE_ON_EXEC, _AT_FDCWD, _AT_EMPTY_PATH, _FROM_EMPTY_PATH, _DETACH = 1, -100, 0x1000, 4, 2
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,6 +33,16 @@ def mount_shifted(drive: Path, target: Path, user_namespace: str) -> None:
     """Mount a drive with its user ids mapped into a user namespace, so that an image needs no change of owners."""
     # A local host's volume does not outlive its machine, so flushing to the machine's disk would protect nothing.
     _mount(drive, target, os.O_RDWR, [b"nobarrier", b"noinit_itable"], _ATTR_IDMAP, user_namespace)
+
+
+@contextmanager
+def detached_copy(source: Path) -> Iterator[int]:
+    """Yield the descriptor of a bind mount that has no place yet. Nothing propagates to it or from it."""
+    with ExitStack() as stack:
+        mount = _closing(stack, _call(source, _OPEN_TREE, _AT_FDCWD, bytes(source), _TREE_CLONE | os.O_CLOEXEC))
+        change = struct.pack("4Q", 0, 0, _PRIVATE, 0)
+        _call(source, _MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH, change, len(change))
+        yield mount
 
 
 def flush(target: Path) -> None:
@@ -48,12 +61,7 @@ def unmount(target: Path) -> None:
 
 
 def _mount(drive: Path, target: Path, mode: int, flags: list[bytes], attributes: int, namespace: str | None) -> None:
-    def call(number: int, *arguments: int | bytes | None) -> int:
-        words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)]
-        if (result := _libc.syscall(*words)) < 0:
-            raise _failure(f"cannot mount {drive}")
-        return int(result)
-
+    call = partial(_call, drive)
     with ExitStack() as stack:
         device = _attach_loop(stack, drive, mode)
         context = _closing(stack, call(_FSOPEN, b"ext4", _CLOSE_ON_EXEC))
@@ -66,6 +74,13 @@ def _mount(drive: Path, target: Path, mode: int, flags: list[bytes], attributes:
         change = struct.pack("4Q", attributes, 0, 0, owner)
         call(_MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH, change, len(change))
         call(_MOVE_MOUNT, mount, b"", _AT_FDCWD, bytes(target), _FROM_EMPTY_PATH)
+
+
+def _call(mounted: Path, number: int, *arguments: int | bytes | None) -> int:
+    words = [ctypes.c_long(value) if isinstance(value, int) else value for value in (number, *arguments)]
+    if (result := _libc.syscall(*words)) < 0:
+        raise _failure(f"cannot mount {mounted}")
+    return int(result)
 
 
 def _attach_loop(stack: ExitStack, drive: Path, mode: int) -> str:
