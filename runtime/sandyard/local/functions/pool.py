@@ -23,6 +23,8 @@ from sandyard.local.tasks import spawn
 from sandyard.local.unpack import LIBRARIES, add_native_modules, unpack
 
 MAX_WORKERS = 32
+QUICK_WORKERS = 2 * (os.cpu_count() or 1)
+SLOW_SECONDS = 0.5
 MAX_PAYLOAD_BYTES = 6 * 1024 * 1024
 # Lambda allows 10 s, but here the code is compiled on a machine that is busy with the rest of the platform.
 START_TIMEOUT_SECONDS = 120
@@ -91,7 +93,8 @@ class Worker:
 class Pool:
     """The workers of one function.
 
-    While callers wait it starts one worker at a time, since a burst of cold starts would swamp a small machine.
+    While callers wait it starts one worker at a time, since a burst of cold starts would swamp a small machine. Past
+    `QUICK_WORKERS` it does so only while an invocation is slow, as more would not get through quick ones any sooner.
     """
 
     def __init__(self, function: Function, state: StateDirectory, endpoint: str, token: str) -> None:
@@ -100,6 +103,7 @@ class Pool:
         self._idle: list[Worker] = []
         self._waiting: list[asyncio.Future[Worker | InvocationResult]] = []
         self._busy = 0
+        self._slow: set[asyncio.Future[Worker | InvocationResult]] = set()
         self._retired = False
         self._starting: asyncio.Task[None] | None = spawn(self._add_worker())
 
@@ -110,7 +114,10 @@ class Pool:
         worker = await waiter
         if isinstance(worker, InvocationResult):  # none could be started
             return worker
+        timer = asyncio.get_running_loop().call_later(SLOW_SECONDS, self._note_slow, waiter)
         outcome = await worker.invoke(self.function, event)
+        timer.cancel()
+        self._slow.discard(waiter)
         self._busy -= 1
         self._idle.append(worker)
         self._dispatch()
@@ -121,13 +128,18 @@ class Pool:
         self._retired = True
         self._dispatch()
 
+    def _note_slow(self, caller: asyncio.Future[Worker | InvocationResult]) -> None:
+        self._slow.add(caller)
+        self._dispatch()
+
     def _dispatch(self) -> None:
         """Give idle workers to waiting callers, and start another worker if some still wait."""
         self._idle = [worker for worker in self._idle if worker.usable and worker.process.returncode is None]
         while self._waiting and self._idle:
             self._busy += 1
             self._waiting.pop(0).set_result(self._idle.pop())
-        if self._waiting and not self._starting and self._busy < (self.function.reserved_concurrency or MAX_WORKERS):
+        most = self.function.reserved_concurrency or MAX_WORKERS
+        if self._waiting and not self._starting and self._busy < (most if self._slow else min(most, QUICK_WORKERS)):
             self._starting = spawn(self._add_worker())
         while self._retired and self._idle:
             self._idle.pop().stop()

@@ -26,7 +26,7 @@ from sandyard.local.aws.wire import ACCOUNT_ID, body_of
 
 _CONTENT_TYPE = "application/x-amz-json-1.0"
 _MOST_IN_A_BATCH = 100
-_LONGEST_BATCH = 8_000_000  # of JSON, against DynamoDB's 16 MB
+_LONGEST_REPLY = 8_000_000  # of JSON, against DynamoDB's 16 MB for a batch
 _PLACEHOLDERS = {"ExpressionAttributeNames", "ExpressionAttributeValues"}
 _WRITE = {"TableName", "ConditionExpression", *_PLACEHOLDERS}
 _UPDATE = {*_WRITE, "Key", "UpdateExpression", "ReturnValuesOnConditionCheckFailure"}
@@ -48,6 +48,7 @@ def answer(request: Request, region: str) -> Response | None:
         call = json.loads(body_of(request))
         require(request.environ["CONTENT_TYPE"] == _CONTENT_TYPE and call.keys() <= parameters)
         body = encode(operation(dynamodb_backends[ACCOUNT_ID][region], call, writes))
+        require(len(body) <= _LONGEST_REPLY)
     except (ConditionalCheckFailed, TransactionCanceledException) as refusal:
         return _response(400, refusal.description or "", [("X-Amzn-ErrorType", refusal.error_type.rpartition("#")[2])])
     except Exception:  # whatever is wrong with the call, moto says it as DynamoDB would
@@ -75,7 +76,6 @@ def _batch_get_item(backend: Any, call: Json, _: list[Write]) -> Json:
     keys = [key_of(table, key) for key in wanted["Keys"]]
     require(wanted.keys() <= {"Keys", "ConsistentRead"} and 0 < len(set(keys)) == len(keys) <= _MOST_IN_A_BATCH)
     items = [item.attrs for key in keys if (item := find(table, key)) is not None]
-    require(len(encode(items)) <= _LONGEST_BATCH)
     capacity = [{"TableName": name, "CapacityUnits": len(keys)}]
     return {"Responses": {name: items}, "UnprocessedKeys": {}, "ConsumedCapacity": capacity}
 

@@ -1,7 +1,6 @@
 """Finds items in moto's tables, and encodes them."""
 
 import json
-from operator import methodcaller
 from typing import Any
 
 from moto.dynamodb.models.dynamo_type import DynamoType, Item
@@ -13,8 +12,12 @@ from sandyard.local.aws.fast_paths.expressions import Json
 LONGEST_ITEM = 300_000
 _LONGEST_KEY = 250  # in characters, each of up to four bytes
 
-# moto keeps binary values as bytes in places, and those raise AttributeError.
-encode = json.JSONEncoder(default=methodcaller("to_json"), separators=(",", ":"), check_circular=False).encode
+
+def _typed(value: DynamoType) -> Json:
+    return {value.type: value.value}  # moto keeps binary values as bytes in places, and those raise AttributeError
+
+
+encode = json.JSONEncoder(default=_typed, separators=(",", ":"), check_circular=False).encode
 
 
 def table_of(backend: Any, name: str) -> Any:
