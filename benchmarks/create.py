@@ -11,25 +11,25 @@ from benchmarks.support import plot
 from benchmarks.support.docker_baseline import IMAGE, docker_engine
 from benchmarks.support.interactive import ROUNDS, Samples, show, title, workspaces
 from benchmarks.support.processes import counting_cpu, memory_mib, parts_under
-from benchmarks.support.stack import add_image, deployed_stack, root_filesystem
+from benchmarks.support.stack import add_image, declare_image, deployed_stack, root_filesystem
 from tests.support.waiting import eventually
 
 TEMPLATE = "small"
 UNPOOLED_TEMPLATE = "unpooled"
 POOL = 20
-UNPOOLED_ROUNDS = 30
-IDLE_WORKSPACES = 100
+IDLE_WORKSPACES = 40
+TARGETS = {1: 0.12, 100: 0.4}  # the most of docker run's time, by the size of the burst
+UNPOOLED_TARGET = 2  # times a warm create
 PLOT = Path("build/create.svg")
 _HOST_PARTS = ("host agent", "gateway", "egress")
-_QUIET_SECONDS = 0.3
+_QUIET_SECONDS = 0.5  # for the host to replace its spare slot, which must not slow the next contender
 _SMALL = {"cpus": 2, "memory": "128MiB", "disk": "1GiB"}
 
 
 def run() -> dict[str, Any]:
     stack = deployed_stack()
-    add_small_image(stack)
-    add_image(UNPOOLED_TEMPLATE, 0, resources=_SMALL)
-    figures: dict[str, Any] = {"no pool": compare_with_no_pool(stack), "idle": measure_idle(stack)}
+    add_images(stack)
+    figures: dict[str, Any] = {"idle": measure_idle(stack)}
     with docker_engine(root_filesystem()) as docker:
         docker_run = partial(docker, "run", "--rm", "--network", "none", IMAGE, "true")
         for size, rounds in ROUNDS.items():
@@ -38,48 +38,47 @@ def run() -> dict[str, Any]:
     return figures
 
 
-def add_small_image(stack: Any) -> None:
-    """Add an image with less memory and disk, so that the largest burst fits on one host."""
+def add_images(stack: Any) -> None:
+    """Add two equal images, one with a pool. They have less memory and disk, so that a burst fits on one host."""
     with stack.editing() as config:
         config["sandyard:fleet"] |= {"hosts": {"min": 1, "max": 1}, "workspaces_per_host": 160}
+    declare_image(UNPOOLED_TEMPLATE, 0, resources=_SMALL)
     add_image(TEMPLATE, POOL, resources=_SMALL)
 
 
 def compare(stack: Any, docker_run: Callable[[], object], size: int, rounds: int) -> dict[str, Any]:
-    """Time the contenders in alternating rounds, so that a busy moment of the machine affects them alike."""
-    ours, dockers, cpu, warm = Samples(), Samples(), Counter[str](), 0
+    """Time the contenders in alternating rounds, so that a busy moment of the machine affects them alike.
+
+    Creates with no pool take part only one at a time.
+    """
+    templates = {"sandyard": TEMPLATE, "no pool": UNPOOLED_TEMPLATE} if size == 1 else {"sandyard": TEMPLATE}
+    samples = {name: Samples() for name in (*templates, "docker run")}
+    cpu, warm = {name: Counter[str]() for name in templates}, 0
     for _ in range(rounds):
+        for name, template in templates.items():
+            _settle(stack)
+            with workspaces(template) as (create_and_run, boxes):
+                with counting_cpu(stack.cloud.status().pid, cpu[name]):
+                    samples[name].add_burst(size, create_and_run)
+                warm += sum(stack.store.workspaces.get(box.sandbox_id).was_warm for box in boxes)
         _settle(stack)
-        with workspaces(TEMPLATE) as (create_and_run, boxes):
-            with counting_cpu(stack.cloud.status().pid, cpu):
-                ours.add_burst(size, create_and_run)
-            warm += sum(stack.store.workspaces.get(box.sandbox_id).was_warm for box in boxes)
-        _settle(stack)
-        dockers.add_burst(size, docker_run)
-    figures = {"sandyard": ours.figures(), "docker run": dockers.figures()}
+        samples["docker run"].add_burst(size, docker_run)
+
+    figures: dict[str, Any] = {name: taken.figures() for name, taken in samples.items()}
     ratio = figures["sandyard"]["whole_burst_ms"] / figures["docker run"]["whole_burst_ms"]
-    cpu_ms = {part: used / 1000 / (size * rounds) for part, used in cpu.most_common()}
-    print(f"{title(size)}: {ratio:.2f} of docker run's time; {warm} of {size * rounds} were warm")
+    target = f" (target {TARGETS[size]})" if size in TARGETS else ""
+    print(f"{title(size)}: {ratio:.2f} of docker run's time{target}; {warm} of {size * rounds} were warm")
     for name, measured in figures.items():
         show(name, measured)
-    print("  CPU ms for each create: " + ", ".join(f"{part} {used:.1f}" for part, used in cpu_ms.items()))
-    return figures | {"ratio": ratio, "warm_share": warm / (size * rounds), "cpu_ms_per_create": cpu_ms}
-
-
-def compare_with_no_pool(stack: Any) -> dict[str, Any]:
-    """Time creates of an image that has no warm pool, in turn with warm creates of an equal image."""
-    samples = {TEMPLATE: Samples(), UNPOOLED_TEMPLATE: Samples()}
-    for _ in range(UNPOOLED_ROUNDS):
-        for template, taken in samples.items():
-            _settle(stack)
-            with workspaces(template) as (create_and_run, _):
-                taken.add_burst(1, create_and_run)
-    warm, unpooled = samples[TEMPLATE].figures(), samples[UNPOOLED_TEMPLATE].figures()
-    ratio = unpooled["p50_ms"] / warm["p50_ms"]
-    print(f"with no pool: {ratio:.1f} times a warm create")
-    show("warm", warm)
-    show("no pool", unpooled)
-    return {"warm": warm, "no pool": unpooled, "ratio": ratio}
+    for name, used in cpu.items():
+        figures[name]["cpu_ms_per_create"] = each = {
+            part: us / 1000 / (size * rounds) for part, us in used.most_common()
+        }
+        print(f"  CPU ms for each create, {name}: " + ", ".join(f"{part} {ms:.1f}" for part, ms in each.items()))
+    if unpooled := figures.get("no pool"):
+        unpooled["ratio"] = unpooled["p50_ms"] / figures["sandyard"]["p50_ms"]
+        print(f"  with no pool: {unpooled['ratio']:.1f} times a warm create (target {UNPOOLED_TARGET})")
+    return figures | {"ratio": ratio, "warm_share": warm / (size * rounds)}
 
 
 def measure_idle(stack: Any) -> dict[str, float]:

@@ -12,7 +12,7 @@ from typing import Any
 from e2b import Sandbox
 
 # How many start together, and how many times.
-ROUNDS = {1: 100, 10: 10, 100: 3}
+ROUNDS = {1: 30, 10: 3, 100: 2}
 TIMEOUT_SECONDS = 300
 
 

@@ -28,6 +28,13 @@ def deployed_stack() -> Any:
 
 def add_image(name: str, pool: int, **changes: object) -> None:
     """Add a copy of the base image with those keys changed, and wait until its pool is full."""
+    declare_image(name, pool, **changes)
+    deployed_stack().up()
+    deployed_stack().sandyard("status", "--wait", "--timeout", "500")
+
+
+def declare_image(name: str, pool: int, **changes: object) -> None:
+    """Put such a copy in the stack file, for the next `add_image` to deploy along with its own."""
     stack, path = deployed_stack(), f"images/workspaces/{name}"
     base = yaml.safe_load((stack.project / "images/workspaces/base/image.yaml").read_text())
     (stack.project / path).mkdir()
@@ -35,8 +42,6 @@ def add_image(name: str, pool: int, **changes: object) -> None:
     with stack.editing() as config:
         config["sandyard:images"][name] = {"path": path, "warm": {"min": pool, "max": pool}, "rebuild": "never"}
         config["sandyard:teams"]["default"]["images"].append(name)
-    stack.up()
-    stack.sandyard("status", "--wait", "--timeout", "500")
 
 
 @cache
