@@ -17,6 +17,7 @@ from sandyard.spec.runtime.changes import (
 from sandyard.spec.runtime.settings import BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.runtime.snapshots import (
     COLLECTOR_PREFIX,
+    HOLDS_PREFIX,
     MANIFESTS_PREFIX,
     PACKS_PREFIX,
     SECRETS_PREFIX,
@@ -208,7 +209,8 @@ class Storage(Component):
         """Let `role` read and add snapshots, base files and the proxy's root certificate, and add build logs."""
         read = allow(["s3:GetObject"], self._below(SNAPSHOTS_PREFIX, GUEST_FILES_PREFIX, PROXY_ROOT_KEY))
         create = self._create_only(
-            MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, PROXY_ROOT_KEY
+            *(MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, HOLDS_PREFIX),
+            *(BUILD_LOGS_PREFIX, GUEST_FILES_PREFIX, PROXY_ROOT_KEY),
         )
         return self._grant(role, "add-snapshots", self._list(), read, create)
 

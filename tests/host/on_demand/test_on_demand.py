@@ -297,3 +297,16 @@ def test_no_commit_is_lost_with_the_fuse_server(hosts, seed):
     assert there.output(workspace, f"cd /var/tmp; cat {' '.join(acknowledged)}").split() == acknowledged
     assert there.output(workspace, HASH_FILE) == digest
     assert not there.pids("server")
+
+
+@on(STAND_IN)
+def test_memory_that_does_not_restore_falls_back_to_booting_the_disk_on_demand(hosts):
+    here, there = hosts.here, hosts.there
+    checkpoint, digest = hosts.paused_with_file()
+    folder = here.call("download", checkpoint)
+    here.host.path(folder / "state").write_bytes(b"not a state")
+    here.call("copy", folder, broken := f"{checkpoint}-broken", IMAGE)
+    there.hold_bulk_download()
+    assert not there.call("starter.start", "booted", hosts.spec, broken)
+    assert there.pids("server")
+    assert there.output("booted", HASH_FILE) == digest

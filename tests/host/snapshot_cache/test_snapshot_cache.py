@@ -350,6 +350,25 @@ def test_damage_to_any_object_is_found_and_leaves_nothing(monkeypatch, tmp_path,
     assert read(there, V1) == DISK
 
 
+@pytest.mark.parametrize("has_rebooted", [False, True], ids=["a new agent", "a new boot of the host"])
+def test_a_download_goes_on_from_the_chunks_that_arrived(monkeypatch, tmp_path, store, here, there, has_rebooted):
+    disk = {"root.ext4": noise(400)}
+    monkeypatch.setattr(cache_upload, "PACK_INPUT", 40 * BLOCK)
+    put(here, V1, disk)
+    outage = before(store, "GetObject", lambda url: refusal(403, "AccessDenied") if url.endswith("/6") else None)
+    with outage, pytest.raises(ClientError):
+        read(there, V1)
+    assert not there.has(V1)
+    if has_rebooted:
+        monkeypatch.setattr("sandyard.host.snapshot_cache.entries.boot_id", lambda: b"another")
+        (home,) = left_in(tmp_path / "there")
+        (home / "files/root.ext4").write_bytes(bytes(400 * BLOCK))  # it had not been flushed
+
+    with requests(store) as seen:
+        assert read(cache_in(tmp_path / "there", store), V1) == disk
+    assert (received(seen) < 200 * BLOCK) != has_rebooted
+
+
 def test_a_manifest_is_not_trusted(tmp_path, store, there):
     pack, index, data = "a" * 32 + "/0", "a" * 32 + "/index", b"x" * BLOCK
 

@@ -82,6 +82,13 @@ def test_a_copy_has_the_same_bytes_and_repeating_it_sends_nothing(copy, fetch):
     assert again == first._replace(bytes_sent=0)
 
 
+def test_a_copy_has_the_working_set_too(store, target, copy):
+    ours, theirs = Snapshots(store), Snapshots(target)
+    ours.working_sets.record(ours.manifest(V1), [("root.ext4", 0, BLOCK)])
+    copy(V1)
+    assert theirs.working_sets.get(theirs.manifest(V1)) == [("root.ext4", 0, BLOCK)]
+
+
 def test_only_the_chunks_that_the_target_lacks_are_read_and_sent(store, copy, fetch):
     first = copy(V1)
     with requests(store) as seen:

@@ -7,13 +7,15 @@ import pytest
 from botocore.awsrequest import AWSResponse
 from botocore.exceptions import ClientError
 
-from sandyard.spec.runtime.snapshots import MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX
+from sandyard.host.snapshot_cache import downloads
+from sandyard.spec.runtime.snapshots import HOLDS_PREFIX, MANIFESTS_PREFIX, PACKS_PREFIX, TOMBSTONES_PREFIX
 from sandyard.store.snapshots import bucket as snapshots
 from sandyard.store.snapshots import garbage_collection as snapshot_collection
 from sandyard.store.snapshots.bucket import Snapshots
 from sandyard.store.snapshots.format import MAX_UPLOAD_SECONDS
 from sandyard.store.snapshots.garbage_collection import GRACE, MAX_INTERVAL
 from tests.support.host.snapshots import before, cache_in, keys, make, noise, put, read, refusal, requests
+from tests.support.waiting import eventually
 
 V1, V2, V3 = (f"images/app/{n}" for n in (1, 2, 3))
 DISK = {"root.ext4": noise(8)}
@@ -78,6 +80,41 @@ def test_only_what_nothing_needs_is_freed_and_only_after_the_grace(store, host, 
     assert fetch(host, V2) == DISK
     Snapshots(store).delete(V2)
     collect(after=GRACE + 60)
+    assert keys(store, PACKS_PREFIX) == keys(store, TOMBSTONES_PREFIX) == []
+
+
+def test_a_working_set_lasts_as_long_as_its_snapshot(store, host, collect):
+    stored, working_set = Snapshots(store), [("root.ext4", 0, 4096)]
+    put(host, V1, DISK)
+    stored.working_sets.record(manifest := stored.manifest(V1), working_set)
+    stored.working_sets.record(manifest, [("root.ext4", 4096, 8192)])
+    collect(after=2 * GRACE)
+    assert stored.working_sets.get(manifest) == working_set
+    stored.delete(V1)
+    collect(after=GRACE + 60)
+    assert keys(store, PACKS_PREFIX) == []
+
+
+def test_a_download_that_a_workspace_runs_on_keeps_the_packs_of_a_deleted_snapshot(
+    monkeypatch, tmp_path, store, host, collect, clock
+):
+    put(host, V1, DISK)
+    there, outage = cache_in(tmp_path / "there", store), refusal(403, "AccessDenied")
+    monkeypatch.setattr(downloads, "time", SimpleNamespace(time=lambda: clock.now, monotonic=time.monotonic))
+    with before(store, "GetObject", lambda url: outage if url.endswith("/0") else None):
+        with pytest.raises(ClientError):
+            read(there, V1)
+        (arrived,) = (tmp_path / "there").glob("snapshots/*/arrived")
+        (tmp_path / "a workspace's link").hardlink_to(arrived)
+        Snapshots(store).delete(V1)
+        for _ in range(2):
+            clock.now += GRACE - 60
+            earlier = keys(store, HOLDS_PREFIX)
+            there.evict()
+            eventually(lambda earlier=earlier: set(keys(store, HOLDS_PREFIX)) - set(earlier))
+            collect()
+    assert read(there, V1) == DISK
+    collect(after=MAX_INTERVAL)
     assert keys(store, PACKS_PREFIX) == keys(store, TOMBSTONES_PREFIX) == []
 
 

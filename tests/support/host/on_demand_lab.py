@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from sandyard.base_files.agent_drive import AGENT_COMMAND, build_agent_drive
 from sandyard.base_files.kernel import build_kernel
 from sandyard.guest import client
+from sandyard.host.drivers.linux.disks import reflink_files
 from sandyard.host.drivers.select import make_driver
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.snapshot_cache.fetcher import FetcherProcesses
@@ -125,6 +126,11 @@ class _Agent:
 
     def set_watchdog_timeout(self, seconds):
         self.driver.watchdog.timeout = seconds
+
+    def copy(self, source, snapshot_id, image_id):
+        with self.cache.draft(snapshot_id, image_id) as folder:
+            reflink_files(source, folder)
+        self.cache.upload(snapshot_id)
 
     def download(self, snapshot_id):
         with self.cache.using(snapshot_id) as folder:

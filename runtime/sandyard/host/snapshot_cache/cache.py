@@ -20,6 +20,7 @@ from sandyard.host.snapshot_cache.upload import UploadJob, list_files
 from sandyard.host.snapshot_cache.upload_worker import MIN_BYTES, UploadWorkers
 from sandyard.spec.runtime.host import Machine
 from sandyard.spec.runtime.snapshots import checked_id, is_checkpoint
+from sandyard.spec.units import MIB
 from sandyard.store.connect import STORE_ERRORS, Store
 from sandyard.store.snapshots.bucket import Snapshots
 from sandyard.store.snapshots.format import (
@@ -33,6 +34,8 @@ from sandyard.store.snapshots.format import (
 )
 
 IDLE_SECONDS = 1800
+# A start waits for a download of this many stored bytes, which takes no longer than fetching a working set.
+_SMALL_DOWNLOAD = 8 * MIB
 
 
 class Uploaded(NamedTuple):
@@ -138,28 +141,27 @@ class SnapshotCache:
             yield entry.folder
 
     def prepare(self, snapshot_id: str) -> None:
-        """Download as much of a snapshot as `on_demand` needs. Raises SnapshotCorruptError if it is known to be."""
+        """Download as much of a snapshot as `on_demand` needs. Raises SnapshotCorruptError if it is damaged."""
         self._downloads.require_undamaged(snapshot_id)
         with (self._downloads.begun if self._early_starts else self._downloads.whole)(snapshot_id):
             pass
 
     @contextmanager
     def on_demand(self, snapshot_id: str, *, record: bool = False) -> Iterator[Path | Source]:
-        """Yield a snapshot for the length of a workspace's start: its folder if all of it is here, or else a source.
+        """Yield a snapshot for the length of a workspace's start: its folder, or a source if much is not here.
 
         The download then goes on in the background. With `record`, it is a source even so, to find its working set.
         """
-        if not self._early_starts:
-            with self.using(snapshot_id) as folder:
-                yield folder
-            return
-        self._downloads.require_undamaged(snapshot_id)
-        with self._downloads.begun(snapshot_id) as entry:
-            if entry.is_whole and not (record and entry.record.manifest):
-                yield entry.folder
-            else:
-                with self._early_starts.source(entry) as source:
-                    yield source
+        if self._early_starts:
+            with self._downloads.begun(snapshot_id) as entry:
+                is_recorded = record and entry.record.manifest
+                if is_recorded or self._downloads.most_left(entry) > _SMALL_DOWNLOAD:
+                    self._downloads.require_undamaged(snapshot_id)
+                    with self._early_starts.source(entry) as source:
+                        yield source
+                    return
+        with self.using(snapshot_id) as folder:
+            yield folder
 
     def discard(self, snapshot_id: str) -> None:
         """Remove a snapshot from this host, whether or not it is uploaded. Whoever is using it may finish."""

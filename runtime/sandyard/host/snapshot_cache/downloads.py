@@ -95,6 +95,13 @@ class Downloads:
                     self._fetcher.call(home, "finish_file", name, original and str(original))
                 self._entries.commit(entry)
 
+    def most_left(self, entry: Entry) -> float:
+        """Return an upper limit on the stored bytes that an entry still needs."""
+        if entry.is_whole or not entry.record.manifest:
+            return 0
+        has_base = not entry.record.base or self._entries.get(entry.record.base)
+        return entry.record.manifest.stored_bytes if has_base else float("inf")
+
     def require_undamaged(self, snapshot_id: str) -> None:
         """Raise SnapshotCorruptError if a recent download of this snapshot found it damaged."""
         if damage := self._damage(snapshot_id):

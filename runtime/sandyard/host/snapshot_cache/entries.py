@@ -18,7 +18,7 @@ from sandyard.host.atomic_write import write_atomically
 from sandyard.host.on_demand.source import ARRIVED, FILES, INDEX, Layer, LayerFile, boot_id
 from sandyard.host.snapshot_cache.files import opened, sync, write
 from sandyard.spec.base import StoredRecord
-from sandyard.store.snapshots.format import Contents, Manifest, SnapshotExistsError
+from sandyard.store.snapshots.format import Contents, File, Manifest, SnapshotExistsError
 
 _RECORD = "record.json"
 # A partial entry has these instead: its record, and the boot in which its extents arrived.
@@ -65,9 +65,11 @@ class Entry:
         return Contents(manifest, (self.home / INDEX).read_bytes()) if manifest else None
 
     def layer(self) -> Layer:
-        """Describe an entry that is in S3, for those who read or fill it."""
-        assert self.record.manifest
-        files = self.record.manifest.files
+        """Describe an entry for those who read or fill it."""
+        if self.record.manifest:
+            files = self.record.manifest.files
+        else:
+            files = [File(name=path.name, size=path.stat().st_size) for path in self.folder.iterdir()]
         edges = list(accumulate((file.extents for file in files), initial=0))
         described = {
             file.name: LayerFile(file.size, edges[n], edges[n + 1], edges[-1] + n) for n, file in enumerate(files)
