@@ -8,6 +8,7 @@ from moto.iam.aws_managed_policies import aws_managed_policies_data
 from sandyard.spec.runtime.settings import GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.runtime.snapshots import (
     COLLECTION_KEY,
+    HOLDS_PREFIX,
     MANIFESTS_PREFIX,
     PACKS_PREFIX,
     SECRETS_PREFIX,
@@ -123,7 +124,8 @@ def test_a_host_can_neither_release_a_version_nor_change_what_one_is_made_of(on_
 
 
 @pytest.mark.parametrize(
-    "prefix", [MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, SEGMENTS_PREFIX, OPEN_PREFIX, GUEST_FILES_PREFIX]
+    "prefix",
+    [MANIFESTS_PREFIX, PACKS_PREFIX, SECRETS_PREFIX, HOLDS_PREFIX, SEGMENTS_PREFIX, OPEN_PREFIX, GUEST_FILES_PREFIX],
 )
 @pytest.mark.parametrize("granted_later", [[], [{"Effect": "Allow", "Action": "s3:*", "Resource": "*"}]])
 def test_a_host_adds_snapshots_and_traces_but_neither_rewrites_nor_erases_one(host, bucket, prefix, granted_later):

@@ -88,6 +88,23 @@ def test_fault_09_a_checkpoints_transfers_are_interrupted_and_corrupted(two_host
         assert struck() == 2
 
 
+def test_a_large_checkpoint_resumes_on_demand_and_is_paused_again(two_hosts):
+    host = two_hosts.hosts[0]
+    box = two_hosts.create_on(host)
+    digest = output(box, "head -c 20M /dev/urandom > noise; sha256sum noise")
+    box.pause()
+    eventually(lambda: two_hosts.record(box).is_released)
+    [copy] = cached(host, snapshot_of(two_hosts.record(box).source))
+    copy.unlink()  # so that the next agent has to download it
+    host.kill("host")
+    host.wait_until_serving()
+
+    assert output(box.connect(), "echo kept > note; sha256sum noise") == digest
+    assert any(each.data_dir.joinpath("disks", box.sandbox_id, "on-demand").exists() for each in two_hosts.hosts)
+    box.pause()
+    assert output(box.connect(), "cat note; sha256sum noise") == f"kept\n{digest}"
+
+
 def test_fault_09_a_version_whose_upload_is_interrupted_is_never_promoted(two_hosts):
     store, before = two_hosts.store, two_hosts.serving()
     with two_hosts.cloud.losing("request", f"^PUT .*/{MANIFESTS_PREFIX}images/") as struck:

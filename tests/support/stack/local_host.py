@@ -1,5 +1,6 @@
 """Inspect one host of a local stack from outside, and inject faults into it."""
 
+import fnmatch
 import os
 import re
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from sandyard.host.drivers.base import ROOT_DRIVE
 from sandyard.host.drivers.linux.cgroups import Cgroup
+from sandyard.host.drivers.on_demand import FOLDER as ON_DEMAND
 from sandyard.host.drivers.workspace_slots import SPARE_SLOTS
 from sandyard.spec.runtime.host import GATEWAY_PORT, HOST_PROCESSES, MACHINE_FILE, PROXY_PORT, Machine
 from tests.support.waiting import eventually
@@ -100,14 +102,16 @@ class LocalHost:
             "records": recorded - running,
             "reservations": record.used_slots - len(recorded),
             "processes": self._stray_processes(slots),
-            "cgroups": set(Cgroup(self._machine.cgroup).children()) - slots,
+            "cgroups": set(Cgroup(self._machine.cgroup).children()) - slots - {ON_DEMAND},
+            "FUSE servers' cgroups": _names(Cgroup(f"{self._machine.cgroup}/{ON_DEMAND}").folder("pids"), "[0-9]*")
+            - in_use,
             "mounts": self._found_in("mountinfo", r"/cells/(\d+)/") - in_use,
             "loop devices": self._slots_with_loop_devices() - in_use,
             "links": self._found_in("net/dev", r"sandyard(\d+):") - slots,
             "namespaces": self._namespaces_held() - len(spare),
             "rules": set(self._rules().splitlines()) ^ set(self._first_rules.splitlines()),
             "folders": (_names(self.run_dir / "cells") | _names(self.data_dir / "cells")) - slots,
-            "snapshots": {home.name for home in self.data_dir.glob("snapshots/*") if "record.json" not in _names(home)},
+            "snapshots": {home.name for home in self.data_dir.glob("snapshots/*") if not _names(home, "*.json")},
         }
         return {kind: leaked for kind, leaked in found.items() if leaked}
 
@@ -129,8 +133,9 @@ class LocalHost:
         for process in (self._init / "root/proc").glob("[0-9]*"):
             with suppress(OSError):
                 command = (process / "cmdline").read_text().replace("\0", " ").strip()
-                slot = re.search(rf"/{self._machine.cgroup}/(\d+)", (process / "cgroup").read_text())
+                slot = re.search(rf"/{self._machine.cgroup}/(?:{ON_DEMAND}/)?(\d+)", (process / "cgroup").read_text())
                 is_own = process.name == "1" or command.endswith(tuple(f"-m sandyard.{name}" for name in PROCESSES))
+                is_own = is_own or " -m sandyard.host.snapshot_cache " in command
                 if not (slot[1] in slots if slot else is_own):
                     strays.add(f"{process.name} {command}")
         return strays
@@ -154,9 +159,9 @@ class LocalHost:
         return _output("nsenter", f"--net={self._init}/ns/net", *command)
 
 
-def _names(folder):
+def _names(folder, pattern="*"):
     try:
-        return set(os.listdir(folder))
+        return set(fnmatch.filter(os.listdir(folder), pattern))
     except FileNotFoundError:
         return set()
 
