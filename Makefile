@@ -47,7 +47,7 @@ test-firecracker: .venv/.ready ## Run the driver's tests on real microVMs (FIREC
 	tools/install-packages stack test
 	$(BIN)/python -m tools.firecracker_suite
 
-test-harnesses: .venv/.ready ## Run Harbor, Inspect, openai-agents, smolagents and the code interpreter on a local stack
+test-harnesses: .venv/.ready ## Run third-party harnesses, Daytona's other SDKs and the code interpreter on a local stack
 	tools/install-packages stack test
 	tools/pulumi/install
 	tools/iam/install

@@ -8,6 +8,7 @@ from pathlib import Path
 
 NAMES = (
     "create",
+    "daytona",
     "commands",
     "neighbours",
     "density",

@@ -74,7 +74,15 @@ def platform(deployment, monkeypatch):
 
 
 @pytest.fixture
-def run(platform, tmp_path):
+def proxy():
+    """The address of a proxy that passes nothing on, and fails the test if it is asked for anything."""
+    with refusing_proxy() as (address, asked):
+        yield address
+    assert asked == []
+
+
+@pytest.fixture
+def run(platform, proxy, tmp_path):
     """A function that runs a harness's program with only the variables of `sandyard env`, and returns its last line.
 
     Whatever a harness would send beyond loopback goes to a proxy that passes nothing on, and fails the test.
@@ -96,9 +104,7 @@ def run(platform, tmp_path):
         assert done.returncode == 0, done.stderr
         return done.stdout.splitlines()[-1]
 
-    with refusing_proxy() as (proxy, asked):
-        yield run
-    assert asked == []
+    return run
 
 
 @pytest.fixture

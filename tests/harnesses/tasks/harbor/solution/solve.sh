@@ -1,0 +1,2 @@
+#!/bin/bash
+add-up numbers.txt >total.txt
