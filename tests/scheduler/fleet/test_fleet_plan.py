@@ -51,6 +51,26 @@ def test_the_fleet_grows_with_load_up_to_its_limit():
     assert plan(platform(warm=500), host("a")).size == 3
 
 
+def test_a_fleet_that_overcommits_is_sized_by_measured_use():
+    def size(*hosts, warm=0):
+        return plan(platform(warm=warm, workspaces_per_host=100, max_hosts=20), *hosts).size
+
+    def measured(host_id, claimed, each_mib, **fields):
+        use = {"claimed_use": {"memory_mib": claimed * each_mib}, "warm_use": {"base": {"memory_mib": 64}}}
+        return host(host_id, claimed, **use | {"overcommit": 8} | fields)
+
+    assert size(measured("a", 24, 256)) == 1
+    assert size(measured("a", 24, 512)) == 2, "only three quarters of a host are admitted"
+    assert size(measured("a", 24, 256, overcommit=2)) == 2
+    assert size(measured("a", 8, 1024)) == 1, "no more than without overcommit"
+    assert size(measured("a", 0, 0), warm=50) == 1
+    assert size(measured("a", 0, 0), host("older", first_seen_at=1), warm=50) == 7, "which reserves full sizes"
+    assert share_pools([Pool(VERSION, 60)], [measured("a", 0, 0), host("older")], 100, 2) == {
+        "a": {"base:v": 52},
+        "older": {"base:v": 8},
+    }
+
+
 def test_a_drained_host_is_terminated_once_it_relays_nothing():
     def terminated(relaying_at):
         return plan(platform(), host("a"), host("b", cordoned_at=NOW - 60, relaying_at=relaying_at)).terminate

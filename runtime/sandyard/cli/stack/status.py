@@ -41,7 +41,7 @@ def observe(store: "Store", images: list[str]) -> dict[str, Any]:
     ]
     workspaces = [
         {"id": w.id, "team": team, "image": w.version_name, "state": w.state, "host": w.host, "ends_at": w.ends_at}
-        | {"stranded": settings.why_stranded(team, w.image), "moving": w.is_moving}
+        | {"stranded": settings.why_stranded(team, w.image), "moving": w.is_moving, "asleep": w.sleeps(now)}
         for team in store.teams.ever(settings)
         for w in store.workspaces.of_team(team)
         if w.exists(now)
@@ -136,7 +136,10 @@ def _time_left(workspace: dict[str, Any]) -> str:
         return f"stranded: {workspace['stranded']}"
     if workspace["moving"]:
         return "moving to another host"
-    return "-" if workspace["state"] == "paused" else f"{max(0, workspace['ends_at'] - time.time()):.0f} s"
+    left = f"{max(0, workspace['ends_at'] - time.time()):.0f} s"
+    if workspace["asleep"]:
+        return f"{left}, asleep"
+    return "-" if workspace["state"] == "paused" else left
 
 
 def _print(seen: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """A run's record, and the filters that select runs."""
 
 import math
+import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, Self
@@ -43,7 +44,7 @@ class Run(StoredRecord):
     def of(cls, workspace: Workspace) -> Self:
         """Describe a workspace that a team has claimed."""
         fields = {name: value for name, value in workspace if name in cls.model_fields}
-        state = workspace.state if workspace.state in ("paused", "ended") else "running"
+        state = workspace.state if workspace.state == "ended" or workspace.looks_paused(time.time()) else "running"
         return cls.model_validate(fields | {"state": state, "is_rolled_back": workspace.rollback is not None})
 
     @property

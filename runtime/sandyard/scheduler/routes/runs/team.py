@@ -134,8 +134,8 @@ def _usage(store: Store, team: str, since: float, now: float) -> TeamUsage:
     return TeamUsage(
         since=as_datetime(since),
         workspace_hours=sum(ended - max(began, since) for began, ended in periods + running) / 3600,
-        running=len(running),
-        paused=sum(each.state == "paused" for each in workspaces),
+        running=len(running) + sum(each.state == "paused" and each.sleeps(now) for each in workspaces),
+        paused=sum(each.looks_paused(now) for each in workspaces),
         snapshots=sum(each.is_usable for each in snapshots),
         templates=len(templates),
         is_complete=is_complete,
