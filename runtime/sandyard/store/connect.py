@@ -7,6 +7,7 @@ from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError, NoCredentialsError
 
 from sandyard.store.changes import ChangesFunction
+from sandyard.store.dynamo.replies import parse_directly
 from sandyard.store.dynamo.table import StoreBusyError, Table
 from sandyard.store.hosts.inbox import HostInboxes
 from sandyard.store.hosts.launches import Launches
@@ -80,7 +81,9 @@ class Store:
 
         # `Table` builds every request, and checking each against the model is a good part of a create's time.
         unchecked = client_config(read_timeout=2).merge(Config(parameter_validation=False))
-        records = Table(session.client("dynamodb", config=unchecked), table)
+        dynamodb = session.client("dynamodb", config=unchecked)
+        dynamodb.meta.events.register("before-parse.dynamodb", parse_directly)
+        records = Table(dynamodb, table)
         self.workspaces = Workspaces(records)
         self.pauses = Pauses(self.workspaces)
         self.runs = Runs(records, self.workspaces)

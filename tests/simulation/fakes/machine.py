@@ -205,6 +205,9 @@ class SimulatedMachine:
         self.running.add(workspace_id)
         return memory
 
+    def load_shell(self, _workspace_id):
+        pass
+
     def on_claim(self, _workspace_id, spec, _env):
         if spec.on_claim:
             self._work(1, BuildError)

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from math import inf
+from types import SimpleNamespace
 
 from botocore.exceptions import ClientError, ReadTimeoutError
 from greenlet import getcurrent
@@ -41,6 +42,7 @@ class Network:
     def __init__(self, clock, dynamo, chance):
         self.weather, self.is_down = Weather(), False
         self.exceptions = dynamo.exceptions
+        self.meta = SimpleNamespace(events=SimpleNamespace(register=lambda *_: None))
         self.injected = Counter()
         self._clock, self._dynamo, self._chance = clock, dynamo, chance
         self._indexed_at = {}

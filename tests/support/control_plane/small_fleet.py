@@ -124,6 +124,9 @@ class TextMachines:
             self.disks[workspace_id] = (folder / "disk").read_text()
             return memory and (folder / "memory").exists() and (folder / "memory").read_text() == self.fingerprint
 
+    def load_shell(self, _workspace_id):
+        pass
+
     def on_claim(self, workspace_id, spec, env):
         if spec.on_claim:
             self._check("on_claim", BuildError)

@@ -3,7 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from sandyard.base_files.errors import BuildError
@@ -13,7 +13,7 @@ from sandyard.host.on_demand.source import Source
 from sandyard.host.snapshot_cache import SnapshotCache
 from sandyard.host.startup import apt_mirror, checks, services
 from sandyard.host.startup.compose import UP_SECONDS, Containers
-from sandyard.host.startup.guest import Guest, login_shell
+from sandyard.host.startup.guest import BASH, Guest, login_shell
 from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.runtime.host import Machine
 from sandyard.spec.runtime.snapshots import is_checkpoint
@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 # How long a resume waits for each service. A user may have broken one for good, and must still get in.
 CHECKPOINT_READY_SECONDS = 60
+_SHELL_SECONDS = 10
 
 # Begins the id of a workspace that has no record, such as one that is booted to take a memory snapshot.
 TEMPORARY_PREFIX = "trial-"
@@ -94,6 +95,14 @@ class WorkspaceStarter:
             _start_services(guest, spec, CHECKPOINT_READY_SECONDS)
         except (AgentError, BuildError) as error:
             log.warning("Workspace %s restarts without all of its services: %s", workspace_id, error)
+
+    def load_shell(self, workspace_id: str) -> None:
+        """Run a shell that does nothing, so that a user's first command finds its code in memory.
+
+        It reads no profile, which might do something. A failure is left for that first command to report.
+        """
+        with suppress(AgentError):
+            Guest(self._machine.agent_socket(workspace_id)).attempt([BASH, "-c", "id"], timeout=_SHELL_SECONDS)
 
     def on_claim(self, workspace_id: str, spec: ImageSpec, env: Mapping[str, str]) -> None:
         """Run the image's `on_claim` steps in a workspace that a user has just been given."""

@@ -35,6 +35,7 @@ class WarmPoolFiller:
         try:
             version = self._readiness.fetch(record.version_name)
             self._starter.start(record.id, version.build.spec, version.snapshot)
+            self._starter.load_shell(record.id)
         except Exception as error:
             self._readiness.note_start(record.version_name, error)
             self._store.hosts.cancel_reservation(host.id, record.reservation)
