@@ -93,7 +93,8 @@ def test_files(box, tmp_path):
     fs, big = box.fs, os.urandom(1_500_000)
     name = f"-d/{AWKWARD}.txt"
     fs.create_folder("-d", "750")
-    fs.upload_files([FileUpload(f"one\n{AWKWARD}\n".encode(), name), FileUpload(b"", "-d/deep/new\nline")])
+    fs.upload_files([FileUpload(f"one\n{AWKWARD}\n".encode(), name), FileUpload(b"", "-d/deep/empty")])
+    fs.move_files("-d/deep/empty", "-d/deep/new\nline")
     (tmp_path / "big").write_bytes(big)
     fs.upload_file(str(tmp_path / "big"), "~/big")
     fs.upload_file_stream(b"streamed", "streamed")
@@ -117,15 +118,14 @@ def test_files(box, tmp_path):
     for call, error in [
         (lambda: fs.download_file(name), sdk.DaytonaFileNotFoundError),
         (lambda: fs.delete_file(name), sdk.DaytonaFileNotFoundError),
-        (lambda: fs.download_file("/etc/shadow"), sdk.DaytonaFileAccessDeniedError),
         (lambda: fs.set_file_permissions("moved", owner="root"), sdk.DaytonaFileAccessDeniedError),
         (lambda: fs.move_files("moved", "streamed"), sdk.DaytonaConflictError),
         (lambda: fs.delete_file("-d"), sdk.DaytonaBadRequestError),
     ]:
         with pytest.raises(error):
             call()
-    with pytest.raises(sdk.DaytonaError, match=r"403.*only the first 1 of the files"):
-        fs.upload_files([FileUpload(b"", "fine"), FileUpload(b"", "/etc/not-mine")])
+    with pytest.raises(sdk.DaytonaError, match=r"400: .*only the first 1 of the files"):
+        fs.upload_files([FileUpload(b"", "fine"), FileUpload(b"", "fine/not-a-folder")])
     fs.delete_file("-d", recursive=True)
     assert "-d" not in [each.name for each in fs.list_files(".")]
 

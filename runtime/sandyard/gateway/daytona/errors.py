@@ -29,4 +29,5 @@ def error_body(error: RefusalError) -> dict[str, Any]:
         status = 409 if error.is_paused else 404
         message = message.replace("connect to it to resume it", "start() resumes it")
     code = error.daytona_code if isinstance(error, ToolboxError) else None
-    return {"statusCode": status, "message": message, "code": code, "source": "DAYTONA_DAEMON"}
+    # After an upload, the Python SDK shows only `errors`.
+    return {"statusCode": status, "message": message, "errors": [message], "code": code, "source": "DAYTONA_DAEMON"}

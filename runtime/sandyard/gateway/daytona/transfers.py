@@ -20,7 +20,8 @@ from sandyard.spec.base import UserInput
 
 MAX_DOWNLOADS = 10_000
 MAX_WAITING_PATHS = 10_000  # the Python SDK sends all of an upload's paths before its first file
-_FIELD = re.compile(r"files\[([0-9]{1,9})\]\.(path|file)")
+# aiohttp's own parser gives up on a header whose file name has a semicolon.
+_FIELD = re.compile(r'form-data; *name="files\[([0-9]{1,9})\]\.(path|file)"')
 
 
 class _Download(UserInput):
@@ -33,7 +34,7 @@ async def upload(call: Call) -> web.StreamResponse:
     written = 0
     try:
         async for part in parts_of(call.request):
-            if not (field := _FIELD.fullmatch(part.name or "")):
+            if not (field := _FIELD.match(part.headers.get(hdrs.CONTENT_DISPOSITION, ""))):
                 raise invalid("each field must be named files[N].path or files[N].file")
             if field[2] == "path":
                 if len(paths) == MAX_WAITING_PATHS:
@@ -43,7 +44,7 @@ async def upload(call: Call) -> web.StreamResponse:
                 await files.write(call.admitted, protocol.WriteFile(paths.pop(field[1]), call.user), chunks_of(part))
                 written += 1
             else:
-                raise invalid(f"{part.name} must come after its path")
+                raise invalid(f"files[{field[1]}].file must come after its path")
         if paths:
             raise invalid("the upload has a path without a file")
     except (AgentError, RefusalError) as error:
