@@ -164,7 +164,7 @@ class BaseDriver(ABC):
     @as_driver_errors()
     def capture(self, workspace_id: str, into: Path, *, memory: bool, resume: bool, force: bool = False) -> None:
         if (beneath := self._kept.beneath(workspace_id)).exists():
-            beneath.wait_for(beneath.source().files if memory else [ROOT_DRIVE])  # while the workspace still runs
+            beneath.whole(ROOT_DRIVE)  # it may take a download, so the workspace runs on meanwhile
         with self._locks.lock(workspace_id):
             if slot := self._assignments.get(workspace_id):
                 try:

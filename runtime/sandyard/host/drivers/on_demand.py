@@ -25,6 +25,7 @@ FOLDER = "on-demand"
 # How long a checkpoint or a reboot waits for a download that keeps failing.
 OUTAGE_SECONDS = 300
 _RETRY_SECONDS = 1
+_STALL_SECONDS = 2
 
 
 class OnDemandFiles:
@@ -58,10 +59,6 @@ class OnDemandFiles:
             _finish(f"{source.sockets}/{BULK}", layer, name, base)
             base = layer.path(name)
         return source.layers[0].path(name)
-
-    def wait_for(self, names: Iterable[str]) -> None:
-        for name in names:
-            self.whole(name)
 
     def written(self) -> list[Span]:
         return written_spans(self.states, only_flushed=self._boot_id.read_bytes() != boot_id())
@@ -108,6 +105,13 @@ class OnDemandMount:
         with suppress(FileNotFoundError):
             return time.time() - self._waiting.stat().st_mtime < seconds
         return False
+
+    def is_stalled(self) -> bool:
+        """Return whether the workspace is waiting for its download, and still is a few seconds later."""
+        if not self.has_waited(_STALL_SECONDS):
+            return False
+        time.sleep(_STALL_SECONDS)
+        return self.has_waited(_STALL_SECONDS)
 
     def start(self, kept: OnDemandFiles) -> Path:
         """Mount the snapshot under a new empty drive, and return the mount point. Reads wait until the server is up."""

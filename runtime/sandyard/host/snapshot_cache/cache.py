@@ -105,7 +105,8 @@ class SnapshotCache:
             raise SnapshotExistsError(f"this host already has a snapshot {snapshot_id}")
         if parent and is_checkpoint(checked_id(parent)) and not is_checkpoint(snapshot_id):
             raise ValueError(f"{snapshot_id} is shared between teams, so it cannot be made from {parent}")
-        self.discard(snapshot_id)  # the partial download of one that has been deleted since
+        if (stale := self._entries.get(snapshot_id, partial=True)) and not stale.is_whole:
+            self._entries.remove(stale)  # the download of one that has been deleted since
         base = self.base_of(parent) if parent and is_checkpoint(snapshot_id) else None
         with self._entries.new(Record(id=snapshot_id, draft=uuid.uuid4().hex, parent=parent, base=base)) as entry:
             yield entry.folder

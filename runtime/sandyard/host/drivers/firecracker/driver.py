@@ -87,6 +87,8 @@ class FirecrackerDriver(BaseDriver):
         try:
             microvm.restore(jail, resources, source, setup)
         except (AgentError, DriverError) as error:
+            if jail.slot.on_demand.is_stalled():  # booting the disk instead would lose memory that is sound
+                raise TimeoutError(f"its snapshot's download has stalled: {error}") from error
             jail.restart()
             raise DriverError(str(error)) from error
         if is_on_demand:
@@ -116,6 +118,7 @@ class FirecrackerDriver(BaseDriver):
     @contextmanager
     def _saving_memory(self, slot: WorkspaceSlot, into: Path) -> Iterator[Callable[[], None]]:
         jail, earlier = self._jail(slot), snapshots.read_manifest(_last_saved(slot))
+        # After a restore on demand, this waits for the files that the new snapshot is compared with.
         for name in earlier.files if slot.on_demand.is_used else ():
             if name in HASHED_FILES and not (_last_saved(slot) / name).exists():
                 os.link(slot.on_demand.files.whole(name), _last_saved(slot) / name)
