@@ -20,7 +20,7 @@ class Jobs:
         self._running: dict[str, Future[Any]] = {}
         self._retry_at: dict[str, float] = {}
 
-    def __contains__(self, key: str) -> bool:
+    def __contains__(self, key: object) -> bool:
         return key in self._running or key in self._retry_at
 
     def start(self, key: str, executor: Executor, work: Callable[[], object]) -> None:

@@ -6,7 +6,7 @@ import pytest
 from e2b import RateLimitException, Sandbox, SandboxNotFoundException
 
 from sandyard.scheduler.cleanup.retention import Retention
-from sandyard.scheduler.placement.sleepers import has_sleepers
+from sandyard.scheduler.fleet.sleepers import has_sleepers
 from sandyard.scheduler.tick import wake_workspace
 from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.store.dynamo.table import key

@@ -85,9 +85,9 @@ class PressureGuard:
         if (limits := self.limits) is None:
             return
         control, before = self._driver.control, self.pressure
-        is_new, self._applied = limits != self._applied, limits
-        if is_new:
+        if is_new := limits != self._applied:
             control.throttle_above(limits.memory and int(MEMORY_THROTTLED * limits.memory))
+            self._applied = limits
         self.pressure, is_memory_critical, is_disk_critical = self._measure(limits)
         if self.pressure is None:
             self._lowest, self._turn = {}, None

@@ -9,8 +9,8 @@ from sandyard.scheduler.fleet.fleet_plan import FleetPlan, plan_fleet
 from sandyard.scheduler.fleet.launches import track_launches
 from sandyard.scheduler.fleet.observation import Fleet
 from sandyard.scheduler.fleet.pool_plan import Pool
+from sandyard.scheduler.fleet.sleepers import has_sleepers
 from sandyard.scheduler.fleet.spot_plan import combined, spot_size
-from sandyard.scheduler.placement.sleepers import has_sleepers
 from sandyard.spec.runtime.settings import PlatformSettings
 from sandyard.store.connect import Store
 from sandyard.store.hosts.model import Host
