@@ -5,7 +5,9 @@ import ssl
 import httpx
 import pytest
 
+from tests.support import no_route_out
 from tests.support.stack.demo_api import echoing_api
+from tests.support.stack.local_stack import REPOSITORY
 
 # A process of its own, since the SDK reads which authorities to trust only once.
 SDK_PROGRAM = """
@@ -24,6 +26,21 @@ with Sandbox.create() as box:
         assert client.get(os.environ["E2B_SANDBOX_URL"] + "/large").content == content
         print(client.get(os.environ["E2B_API_URL"] + "/large", headers={"Sandyard-Entrance": "sandbox"}).status_code)
 """
+DAYTONA_PROGRAM = """
+import ssl, httpx
+from daytona import Daytona, SessionExecuteRequest
+from tests.support.waiting import eventually
+
+box = Daytona().create()
+box.fs.upload_file(b"hello", "page")
+box.process.create_session("s")
+box.process.execute_session_command("s", SessionExecuteRequest(command="python3 -m http.server", run_async=True))
+link, trust = box.get_preview_link(8000), ssl.create_default_context()
+token = {"x-daytona-preview-token": link.token}
+eventually(lambda: httpx.get(f"{link.url}/page", headers=token, verify=trust).is_success)
+print(box.process.exec("cat page").result)
+box.delete()
+"""
 
 
 @pytest.fixture
@@ -41,13 +58,18 @@ def behind_cloudfront(platform):
 
 
 @pytest.mark.usefixtures("no_route_out")
-def test_smoke_and_the_sdk_work_through_cloudfront_and_only_from_allowed_addresses(behind_cloudfront):
+def test_smoke_and_the_sdks_work_through_cloudfront_and_only_from_allowed_addresses(behind_cloudfront):
     stack, outputs = behind_cloudfront, behind_cloudfront.outputs()
     stack.sandyard("secret", "set", "sandyard/demo-api", input="a-key-for-the-demo")
     with echoing_api(stack.cloud):
         stack.sandyard("smoke", "--url", "https://api.demo.test/whoami")
     port_at_the_apis_address = stack.run("bash", "-c", 'eval "$(sandyard env)" && python -c "$0"', SDK_PROGRAM).stdout
     assert port_at_the_apis_address.strip() == "501"  # the API's answer to a path that it does not know
+
+    variables = stack.sandyard("env").stdout
+    with no_route_out.no_route_out(outputs["apiUrl"], outputs["sandboxUrl"]) as namespace, namespace.entered():
+        ran = stack.run("bash", "-c", f'{variables}PYTHONPATH="$1" python -c "$0"', DAYTONA_PROGRAM, REPOSITORY)
+    assert ran.stdout == "hello\n"
 
     trust = ssl.create_default_context(cafile=stack.cloud.state.ca_certificate)
     stranger = httpx.HTTPTransport(verify=trust, local_address="127.0.0.2")

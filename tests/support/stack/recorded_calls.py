@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 
+from sandyard.local.aws.assumed_roles import role_and_tags
 from tests.support.components.iam import Role, statements_in
 
 LOGGING = ("logs:CreateLogStream", "logs:PutLogEvents")
@@ -16,6 +17,8 @@ AMI_SWEEP = (
 # What a role is granted, though the embedded cloud never sees it call: the role, the actions, and why.
 EXPLAINED = [
     ("host", ["s3:ListBucket"], "without it, S3 says that a missing snapshot is forbidden, and not that it is missing"),
+    ("api", ["sts:TagSession"], "AWS checks it behind an AssumeRole that has tags"),
+    ("upload", ["s3:AbortMultipartUpload"], "a client's S3 library calls it when an upload fails"),
     ("tick", ["lambda:InvokeFunction"], "it wakes itself when traffic wakes a workspace that no host has room for"),
     ("tick", ["ec2:GetConsoleOutput"], "only for a host that is slow to register, as test_launches.py shows"),
     ("tick", ["autoscaling:DescribeScalingActivities"], "only then, or while the group is short of hosts"),
@@ -37,7 +40,7 @@ def actions_called(stack):
     """Return the actions that each role or user has called, by its name."""
     actions = defaultdict(set)
     for call in stack.iam.calls():
-        actions[call.caller].add(call.action)
+        actions[role_and_tags(call.caller)[0]].add(call.action)
     return actions
 
 
