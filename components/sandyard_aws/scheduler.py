@@ -16,6 +16,7 @@ from sandyard.spec.runtime.settings import (
 )
 from sandyard.spec.runtime.table import Index
 from sandyard_aws.bundling.bundle import LAMBDA, LAMBDA_TARGET, Bundle, Target, build_bundle
+from sandyard_aws.resources.compiled_bundle import compile_on_deploy
 from sandyard_aws.resources.compliance.kms import grant_key, grant_schedule_key, key_grants, object_encryption
 from sandyard_aws.resources.component import Component, ComponentArgs
 from sandyard_aws.resources.drift.edited_object import metadata_against_edits
@@ -61,6 +62,10 @@ class Scheduler(Component):
     """The zip of both functions' code, on the deploying machine."""
     code: aws.s3.BucketObjectv2
     """The uploaded zip."""
+    compile_function: aws.lambda_.Function
+    """The function that adds bytecode to the zip."""
+    compilation: aws.lambda_.Invocation
+    """Its run for this zip, which writes the copy that the functions are made from."""
     settings: aws.s3.BucketObjectv2
     """The settings that the functions and hosts read. Created by `start`."""
     schedule: aws.scheduler.Schedule
@@ -82,6 +87,8 @@ class Scheduler(Component):
             **object_encryption(self),
             opts=self.child(),
         )
+        compiled = compile_on_deploy(self, args.bucket, self.bundle, self.code)
+        self.compile_function, self.compilation, self._code_key = compiled
         self.api_role = service_role(self, "api", "lambda")
         self.tick_role = service_role(self, "tick", "lambda")
         for_console = {SANDBOX_URL_VARIABLE: args.sandbox_url} if args.sandbox_url else {}
@@ -204,7 +211,7 @@ class Scheduler(Component):
             runtime=f"python{target.python}",
             architectures=[target.architecture.replace("aarch64", "arm64")],
             s3_bucket=self.code.bucket,
-            s3_key=self.code.key,
+            s3_key=self._code_key,
             memory_size=memory_mb,
             timeout=timeout,
             environment=aws.lambda_.FunctionEnvironmentArgs(
@@ -212,5 +219,5 @@ class Scheduler(Component):
             ),
             kms_key_arn=self.compliance.kms_key,
             logging_config=aws.lambda_.FunctionLoggingConfigArgs(log_format="Text", log_group=logs.name),
-            opts=self.child(depends_on=[may_log]),
+            opts=self.child(depends_on=[may_log, self.compilation]),
         )

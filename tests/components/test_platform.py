@@ -32,7 +32,8 @@ def test_both_functions_run_the_uploaded_bundle(prod):
         function = prod.one("Function", f"sandyard-{name}")
         assert function["handler"] == f"sandyard.scheduler.{name}.handler"
         assert function["environment"]["variables"] == variables
-        assert function["s3Key"] == prod.one("BucketObjectv2", "sandyard-lambda-bundle")["key"]
+        uploaded = prod.one("BucketObjectv2", "sandyard-lambda-bundle")["key"]
+        assert function["s3Key"] == uploaded.replace(".zip", ".compiled.zip")
         assert (function["runtime"], function["architectures"]) == ("python3.13", ["arm64"])
     assert all(group["retentionInDays"] for group in prod.all("LogGroup"))
 

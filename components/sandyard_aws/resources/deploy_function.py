@@ -23,6 +23,7 @@ def invoke_on_deploy(
     event: Mapping[str, pulumi.Input[Any]],
     after: Sequence[pulumi.Resource] = (),
     triggers: Mapping[str, pulumi.Input[str]] | None = None,
+    python: str = LAMBDA_TARGET.python,
     opts: pulumi.ResourceOptions | None = None,
 ) -> tuple[aws.lambda_.Function, aws.lambda_.Invocation]:
     """Deploy functions/`module`.py, and invoke it when the returned invocation is created, changed or deleted.
@@ -37,7 +38,7 @@ def invoke_on_deploy(
         f"{owner.name}-{purpose}",
         role=role.arn,
         handler=f"{module}.handler",
-        runtime=f"python{LAMBDA_TARGET.python}",
+        runtime=f"python{python}",
         code=pulumi.AssetArchive({source.name: pulumi.StringAsset(source.read_text(encoding="utf-8"))}),
         memory_size=512,
         timeout=600,

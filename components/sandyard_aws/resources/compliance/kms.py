@@ -33,13 +33,19 @@ def grant_key(owner: Component, role: aws.iam.Role, service: Service) -> None:
 
     The grant covers every key of the key's account, so that data under an earlier key stays readable.
     """
+    if (statements := key_statements(owner, service)) and _grant_name(role, service) not in owner.grants:
+        iam.grant(owner, role, f"key-{service}", *statements)
+
+
+def key_statements(owner: Component, service: Service) -> list[iam.Statement]:
+    """Return what `grant_key` grants, for a policy that has other statements too."""
     key = owner.compliance.kms_key
-    if not key or _grant_name(role, service) in owner.grants:
-        return
+    if not key:
+        return []
     keys = pulumi.Output.from_input(key).apply(lambda arn: f"{arn.rpartition('/')[0]}/*")
     through = {"StringLike": {"kms:ViaService": f"{service}.*.amazonaws.com"}}
     actions = ["kms:Decrypt", "kms:GenerateDataKey"] if service == "s3" else ["kms:Decrypt"]
-    iam.grant(owner, role, f"key-{service}", iam.allow(actions, [keys], through))
+    return [iam.allow(actions, [keys], through)]
 
 
 def grant_schedule_key(owner: Component, role: aws.iam.Role) -> list[aws.iam.RolePolicy]:
