@@ -260,6 +260,8 @@ class Platform(Component):
         self.storage.grant_collect_snapshots(scheduler.tick_role)
         self.storage.grant_submit_templates(scheduler.api_role)
         self.storage.grant_upload_sessions(scheduler.api_role)
+        self.storage.grant_read_changes(scheduler.api_role)
+        self.storage.grant_compare_disks(scheduler.changes_role)
         self.storage.grant_erase_logins(scheduler.tick_role)
         may_resize = self.host_fleet.grant_resize(scheduler.tick_role, list(self.fleets.values()))
         self.host_image.grant_read_pointer(scheduler.tick_role)

@@ -7,6 +7,7 @@ import pulumi
 import pulumi_aws as aws
 
 from sandyard.spec.runtime import table
+from sandyard.spec.runtime.changes import FUNCTION_SECONDS, LEASE_PREFIX
 from sandyard.spec.runtime.settings import (
     BUCKET_VARIABLE,
     SANDBOX_URL_VARIABLE,
@@ -43,7 +44,7 @@ class SchedulerArgs(ComponentArgs):
 
 
 class Scheduler(Component):
-    """Creates the control plane: a DynamoDB table, the API function and the tick function.
+    """Creates the control plane: a DynamoDB table, and the API, tick and changes functions.
 
     The tick runs every minute, once `start` is called. It sizes the fleet and the warm pools, and starts image builds.
     """
@@ -54,12 +55,16 @@ class Scheduler(Component):
     """The function that serves the API."""
     tick: aws.lambda_.Function
     """The function that runs every minute."""
+    changes: aws.lambda_.Function
+    """The function that compares disks, for the API's `/changes`."""
     api_role: aws.iam.Role
     """The API function's IAM role."""
     tick_role: aws.iam.Role
     """The tick function's IAM role."""
+    changes_role: aws.iam.Role
+    """The changes function's IAM role."""
     bundle: Bundle
-    """The zip of both functions' code, on the deploying machine."""
+    """The zip of the functions' code, on the deploying machine."""
     code: aws.s3.BucketObjectv2
     """The uploaded zip."""
     compile_function: aws.lambda_.Function
@@ -109,6 +114,7 @@ class Scheduler(Component):
             grant(self, role, "use-table", items, indexes)
             grant_key(self, role, "dynamodb")
             self.grant_wake_tick(role)  # the tick invokes itself when a resumed workspace finds no capacity
+        self._add_changes_function()
         self.register_outputs({"table": self.table.name, "tickFunction": self.tick.name})
 
     def start(self, settings: pulumi.Input[PlatformSettings]) -> None:
@@ -116,8 +122,10 @@ class Scheduler(Component):
 
         This is a separate step because the settings name the fleet, and the fleet needs the table first.
         """
-        content = pulumi.Output.all(settings, self.compliance.kms_key).apply(
-            lambda known: known[0].model_copy(update={"kms_key": known[1]}).model_dump_json()
+        content = pulumi.Output.all(settings, self.compliance.kms_key, self.changes.name).apply(
+            lambda known: (
+                known[0].model_copy(update={"kms_key": known[1], "changes_function": known[2]}).model_dump_json()
+            )
         )
         self.settings = aws.s3.BucketObjectv2(
             f"{self.name}-settings",
@@ -164,6 +172,18 @@ class Scheduler(Component):
             # This index needs no condition: its partition key is a host's id, and it contains only keys.
             allow(["dynamodb:Query"], [self._index(table.HOST_INDEX)]),
         )
+
+    def _add_changes_function(self) -> None:
+        """Create the function that parses guests' disks. Of the table it may touch only its own leases."""
+        self.changes_role = service_role(self, "changes", "lambda")
+        # A new account may have no more memory than this.
+        self.changes = self._function(
+            "changes", self.changes_role, memory_mb=3008, timeout=FUNCTION_SECONDS, variables={}
+        )
+        leases = allow(["dynamodb:UpdateItem"], [self.table.arn], within_partitions([f"lease#{LEASE_PREFIX}*"]))
+        grant(self, self.changes_role, "release-leases", leases)
+        grant_key(self, self.changes_role, "dynamodb")
+        grant(self, self.api_role, "compare-disks", allow(["lambda:InvokeFunction"], [self.changes.arn]))
 
     def _index(self, index: Index) -> pulumi.Output[str]:
         return pulumi.Output.concat(self.table.arn, "/index/", index.name)

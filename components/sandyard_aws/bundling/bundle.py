@@ -60,7 +60,7 @@ class Contents:
 LAMBDA_TARGET = Target("3.13", "aarch64")
 LAMBDA = Contents(
     "lambda",
-    ("sandyard.scheduler.api", "sandyard.scheduler.tick"),
+    ("sandyard.scheduler.api", "sandyard.scheduler.tick", "sandyard.scheduler.changes"),
     ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm"),
     has_xterm=True,
 )

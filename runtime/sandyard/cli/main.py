@@ -8,7 +8,7 @@ import typer
 
 from sandyard.cli.image import builds, promote
 from sandyard.cli.stack import check, cost, doctor, egress, env, hosts, init, keys, local, secret, smoke, status, usage
-from sandyard.cli.workspace import console, cp, kill, port, replay, run, runs, shell, trace
+from sandyard.cli.workspace import console, cp, diff, kill, port, replay, run, runs, shell, trace
 from sandyard.cli.workspace.list import list_workspaces
 from sandyard.client.errors import CliError
 
@@ -37,6 +37,7 @@ app.command()(kill.kill)
 app.command()(usage.usage)
 app.command()(runs.runs)
 app.command()(trace.trace)
+app.command()(diff.diff)
 app.command()(replay.replay)
 builds.app.command()(promote.promote)
 app.add_typer(builds.app, name="image")

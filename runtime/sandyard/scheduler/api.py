@@ -11,6 +11,7 @@ from sandyard.scheduler.environment import store_from_environment
 from sandyard.scheduler.errors import ApiError, NotYetBuiltError
 from sandyard.scheduler.monitoring import emit
 from sandyard.scheduler.routes.authentication import Callers
+from sandyard.scheduler.routes.changes import ChangesRoutes
 from sandyard.scheduler.routes.checkpoints import CheckpointRoutes
 from sandyard.scheduler.routes.console.routes import ConsoleRoutes
 from sandyard.scheduler.routes.context import Reply, refusal, reply
@@ -39,6 +40,7 @@ log = Logger(service="api")
 ROUTE_GROUPS = (
     WorkspaceRoutes,
     CheckpointRoutes,
+    ChangesRoutes,
     TemplateRoutes,
     BuildRoutes,
     RunRoutes,

@@ -16,7 +16,11 @@ AMI_SWEEP = (
 )
 # What a role is granted, though the embedded cloud never sees it call: the role, the actions, and why.
 EXPLAINED = [
-    ("host", ["s3:ListBucket"], "without it, S3 says that a missing snapshot is forbidden, and not that it is missing"),
+    (
+        "host|changes",
+        ["s3:ListBucket"],
+        "without it, S3 says that a missing snapshot is forbidden, and not that it is missing",
+    ),
     ("api", ["sts:TagSession"], "AWS checks it behind an AssumeRole that has tags"),
     ("upload", ["s3:AbortMultipartUpload"], "a client's S3 library calls it when an upload fails"),
     ("tick", ["lambda:InvokeFunction"], "it wakes itself when traffic wakes a workspace that no host has room for"),
@@ -25,7 +29,7 @@ EXPLAINED = [
     ("ami-start", ["imagebuilder:GetImagePipeline", "iam:CreateServiceLinkedRole"], "AWS checks them behind a start"),
     ("compile", ["s3:DeleteObject"], "only when the functions' code changes, as test_compiled_bundle.py shows"),
     ("dns-rules", ["route53resolver:DeleteFirewallRule"], "only for a rule added by hand, as test_drift.py shows"),
-    ("api|tick|ami-start|dns-rules|compile", LOGGING, "Lambda writes a function's output with its role"),
+    ("api|tick|changes|ami-start|dns-rules|compile", LOGGING, "Lambda writes a function's output with its role"),
     ("host", LOGGING, "the AMI's log shipper, which test_host_log_shipping.py runs"),
     ("schedule|rebuild", ["lambda:InvokeFunction"], "EventBridge Scheduler invokes the tick with this role"),
     ("ami-pipeline", ["ssm:GetParameter"], "Image Builder reads the parent AMI's parameter with this role"),
