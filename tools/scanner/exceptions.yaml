@@ -44,12 +44,13 @@
   resources: [aws_lambda_function.*]
   reason: >-
     Reserved concurrency cannot be deployed within a new account's quota. The API limits each team's rate,
-    and only schedules and deployments invoke the other functions.
+    and its comparisons of disks at once. Only schedules and deployments invoke the other functions.
 
 - checks: [CKV_AWS_116]
   resources: [aws_lambda_function.*]
   reason: >-
-    Only the tick is invoked asynchronously. The next tick does the work of a failed one, and an alarm reports it.
+    Only the tick and the changes function are invoked asynchronously. The next tick does the work of a failed one, and an
+    alarm reports it. The API starts a failed comparison again, and then reports it to its caller.
 
 - checks: [CKV_AWS_117]
   resources: [aws_lambda_function.*]

@@ -5,6 +5,7 @@ import json
 import pytest
 from moto.iam.aws_managed_policies import aws_managed_policies_data
 
+from sandyard.spec.runtime.changes import REPORTS_PREFIX
 from sandyard.spec.runtime.settings import GUEST_FILES_PREFIX, SETTINGS_KEY
 from sandyard.spec.runtime.snapshots import (
     COLLECTION_KEY,
@@ -158,6 +159,16 @@ def test_only_hosts_read_registry_logins_and_only_the_api_signs_uploads(prod, ho
         "of the version that a build starts from"
     )
     assert on_items("template#red.app") == on_items("build-queue") == set()
+
+
+def test_the_function_that_parses_disks_reaches_no_record_and_the_api_no_disk(prod, bucket):
+    api, changes = role(prod, "api"), role(prod, "changes")
+    for prefix, readers in {PACKS_PREFIX: [changes], REPORTS_PREFIX: [api], UPLOADS_PREFIX: [api]}.items():
+        assert [each for each in (api, changes) if each.may(Call("s3:GetObject", f"{bucket}/{prefix}x"))] == readers
+    assert not changes.may(Call("s3:PutObject", f"{bucket}/{MANIFESTS_PREFIX}x", IF_NEW))
+    for partition, actions in {"lease#changes#red#0": ["UpdateItem"], "workspace#a": [], "key#a": []}.items():
+        table, context = prod.one("Table").arn, {"dynamodb:LeadingKeys": [partition]}
+        assert [each for each in ITEM_ACTIONS if changes.may(Call(f"dynamodb:{each}", table, context))] == actions
 
 
 def test_a_host_reads_no_trace(host, bucket):
