@@ -15,7 +15,7 @@ def get(api):
     """With no key. Gives the reply's status, text and headers."""
 
     def get(target, **headers):
-        reply = api.resolver.resolve(alb_event("GET", target, headers, b""), None)
+        reply = api.resolver.resolve(alb_event("GET", target, {"Host": "api.test:8"} | headers, b""), None)
         return reply["statusCode"], reply["body"], {name: each[-1] for name, each in reply["multiValueHeaders"].items()}
 
     return get
@@ -30,9 +30,10 @@ def test_the_page_allows_nothing_inline_and_nothing_from_elsewhere(get):
     policy = policy_of(headers)
     assert (status, headers["Cache-Control"], headers["Cross-Origin-Opener-Policy"]) == (200, "no-store", "same-origin")
     assert policy.pop("require-trusted-types-for") == ["'script'"]
-    assert {value for values in policy.values() for value in values} == {"'none'", "'self'"}
+    assert [policy.pop(name) for name in ("connect-src", "script-src")] == [["'self'"], ["api.test:8/console/"]]
+    assert {value for values in policy.values() for value in values} == {"'none'", "api.test:8/console/"}
     assert policy["default-src"] == policy["frame-ancestors"] == policy["trusted-types"] == ["'none'"]
-    assert get("/console/")[0] == 200
+    assert (get("/console/")[0], get("/console", Host="a; script-src *")[0]) == (200, 400)
 
 
 def test_every_file_is_served_and_only_this_releases_are_cached(get):

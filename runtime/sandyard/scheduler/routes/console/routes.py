@@ -34,14 +34,14 @@ class ConsoleRoutes(Routes):
         app.post("/console/tickets")(self._issue_ticket)
         app.post("/console/tickets/redeem")(self._redeem_ticket)
         app.get("/console/sandboxes/<workspace_id>")(self._tokens)
-        app.get("/console/<version>/<name>")(self._files.file)
-        app.get("/console/<version>/<folder>/<name>")(self._file_in_folder)
+        app.get("/console/<version>/<name>")(self._file)
+        app.get("/console/<version>/<folder>/<name>")(self._file)
 
     def _page(self) -> Reply:
-        return self._files.page(self._workspace_origin())
+        return self._files.page(self.header("host") or "", self._workspace_origin())
 
-    def _file_in_folder(self, version: str, folder: str, name: str) -> Reply:
-        return self._files.file(version, f"{folder}/{name}")
+    def _file(self, version: str, name: str, folder: str | None = None) -> Reply:
+        return self._files.file(self.header("host") or "", version, f"{folder}/{name}" if folder else name)
 
     def _workspace_origin(self) -> str | None:
         """Return where a browser sends workspaces' commands, with `*` for `<port>-<id>`. None is the API's origin."""
