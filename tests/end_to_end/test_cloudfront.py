@@ -4,8 +4,10 @@ import ssl
 
 import httpx
 import pytest
+from playwright.sync_api import expect
 
 from tests.support import no_route_out
+from tests.support.browser import chromium, open_shell, signed_in
 from tests.support.stack.demo_api import echoing_api
 from tests.support.stack.local_stack import REPOSITORY
 
@@ -58,7 +60,7 @@ def behind_cloudfront(platform):
 
 
 @pytest.mark.usefixtures("no_route_out")
-def test_smoke_and_the_sdks_work_through_cloudfront_and_only_from_allowed_addresses(behind_cloudfront):
+def test_smoke_the_sdks_and_the_console_work_through_cloudfront_and_only_from_allowed_addresses(behind_cloudfront):
     stack, outputs = behind_cloudfront, behind_cloudfront.outputs()
     stack.sandyard("secret", "set", "sandyard/demo-api", input="a-key-for-the-demo")
     with echoing_api(stack.cloud):
@@ -72,6 +74,26 @@ def test_smoke_and_the_sdks_work_through_cloudfront_and_only_from_allowed_addres
     assert ran.stdout == "hello\n"
 
     trust = ssl.create_default_context(cafile=stack.cloud.state.ca_certificate)
+    use_the_console(outputs, stack.sdk_variables["E2B_API_KEY"], trust)
     stranger = httpx.HTTPTransport(verify=trust, local_address="127.0.0.2")
     with httpx.Client(transport=stranger, trust_env=False) as client:
         assert [client.get(outputs[name]).status_code for name in ("apiUrl", "sandboxUrl")] == [403, 403]
+        assert client.get(outputs["apiUrl"] + "/console").status_code == 403
+
+
+def use_the_console(outputs, key, trust):
+    """Its shell goes to the other distribution, which is another origin."""
+    api = httpx.Client(
+        base_url=outputs["apiUrl"], headers={"X-API-Key": key}, verify=trust, trust_env=False, timeout=60
+    )
+    with api, chromium(ignore_https_errors=True) as browser:
+        workspace_id = api.post("/sandboxes", json={"templateID": "base"}).json()["sandboxID"]
+        tab = signed_in(browser, outputs["apiUrl"], key, f"/runs/{workspace_id}", verify=trust)
+        screen = open_shell(tab)
+        tab.keyboard.type("echo $((6 * 7)) through\n")
+        expect(screen).to_contain_text("42 through")
+        tab.get_by_role("link", name="Ports").click()
+        tab.get_by_label("Port", exact=True).fill("8000")
+        tab.keyboard.press("Enter")
+        expect(tab.locator(".ports code")).to_contain_text(outputs["sandboxUrl"])
+        api.delete(f"/sandboxes/{workspace_id}")
