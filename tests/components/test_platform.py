@@ -64,14 +64,15 @@ def test_on_destroy_keeps_or_deletes_the_data(prod, public):
     assert (prod.one("Bucket", "sandyard")["forceDestroy"], public.one("Bucket")["forceDestroy"]) == (False, True)
 
 
-def test_only_traces_and_templates_inputs_expire(prod):
+def test_only_traces_templates_inputs_and_reports_of_changes_expire(prod):
     rules = [
         rule
         for rule in prod.one("BucketLifecycleConfiguration", "sandyard")["rules"]
         if "days" in rule.get("expiration", {})
     ]
+    kept = {"traces/": 400, "uploads/": 7, "logins/": 1, "changes/reports/": 1, "changes/indexes/": 30}
     assert [(rule["filter"], rule["expiration"]) for rule in rules] == [
-        ({"prefix": prefix}, {"days": days}) for prefix, days in (("traces/", 400), ("uploads/", 7), ("logins/", 1))
+        ({"prefix": prefix}, {"days": days}) for prefix, days in kept.items()
     ]
 
 
@@ -89,6 +90,8 @@ def test_a_deleted_object_can_be_restored_for_a_week_and_nothing_can_shorten_tha
         "snapshots/collector/": 1,
         "uploads/": 1,
         "logins/": 1,
+        "changes/reports/": 1,
+        "changes/indexes/": 1,
     }
     # S3 refuses a rule that has both this and `days`.
     assert all(rule["expiration"].keys() in ({"expiredObjectDeleteMarker"}, {"days"}) for rule in undo)
