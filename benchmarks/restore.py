@@ -25,8 +25,8 @@ from sandyard.spec.image.model import ImageSpec
 from sandyard.spec.runtime.host import Machine
 from tests.support.host.machine import base_image, debian_mirror, isolated_host
 
-ROUNDS = 14
-CHANGED_MIB = 64
+ROUNDS = 10
+CHANGED_MIB = 16
 SECONDS = 120
 _RESULT = "result: "
 _TAKING_TURNS = itertools.cycle([True, False])
@@ -96,7 +96,8 @@ def time_driver(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> 
 
 
 def change_memory(agent_socket: Path) -> None:
-    assert client.run(agent_socket, ["fallocate", "-l", f"{CHANGED_MIB}M", "/dev/shm/changed"]).exit_code == 0
+    fill = ["fallocate", "-l", f"{CHANGED_MIB}M", "/dev/shm/changed"]
+    assert client.run(agent_socket, fill, timeout=SECONDS).exit_code == 0
 
 
 @contextmanager

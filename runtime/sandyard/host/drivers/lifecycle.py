@@ -2,6 +2,7 @@
 
 import logging
 import re
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -231,7 +232,7 @@ class BaseDriver(ABC):
         if not self._base_files_dir.exists():
             raise DriverError("the base files have not been prepared on this host")
         setup = Setup(workspace_id, image.user, image.workdir, image.env, trusted_ca)
-        slot = self.slots.take()
+        slot, began = self.slots.take(), time.monotonic()
         try:
             if rescued:
                 disks.reflink(rescued / ROOT_DRIVE, slot.rescue_drive)
@@ -248,7 +249,7 @@ class BaseDriver(ABC):
             self._assignments.remove(workspace_id, slot)
             raise
         finally:
-            self.slots.refill()
+            self.slots.refill(time.monotonic() - began)
         self._kept.note_running(workspace_id)
         self.watchdog.forget(workspace_id)
         return restored

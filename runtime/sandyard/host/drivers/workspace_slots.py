@@ -20,8 +20,10 @@ from sandyard.spec.runtime.host import Machine
 
 SPARE_SLOTS = 4
 REFILL_THREAD = "spare-slots"
-# Preparing a slot would compete with the first command of the workspace that has just taken one.
-_REFILL_DELAY_SECONDS = 0.25
+# Preparing a slot would compete with the first command of the workspace that has just taken one. That command
+# is slow where the start was, so the delay is a few times the start's duration, within these bounds.
+_MIN_REFILL_DELAY_SECONDS, _MAX_REFILL_DELAY_SECONDS = 0.25, 10
+_REFILL_DELAY_FACTOR = 3
 
 log = logging.getLogger(__name__)
 
@@ -151,7 +153,7 @@ class SlotPool:
         with self._lock:
             self._taken.discard(slot.index)
 
-    def refill(self) -> None:
+    def refill(self, start_seconds: float = 0) -> None:
         """Start preparing spare slots in the background: after a moment, or at once if few are left."""
         with self._lock:
             if len(self._spare) <= SPARE_SLOTS // 2:
@@ -159,11 +161,12 @@ class SlotPool:
             if self._refilling:
                 return
             self._refilling = True
-        threading.Thread(target=self._refill, name=REFILL_THREAD, daemon=True).start()
+        delay = min(max(_REFILL_DELAY_FACTOR * start_seconds, _MIN_REFILL_DELAY_SECONDS), _MAX_REFILL_DELAY_SECONDS)
+        threading.Thread(target=self._refill, args=(delay,), name=REFILL_THREAD, daemon=True).start()
 
-    def _refill(self) -> None:
+    def _refill(self, delay: float) -> None:
         try:
-            self._is_running_low.wait(_REFILL_DELAY_SECONDS)
+            self._is_running_low.wait(delay)
             while True:
                 with self._lock:
                     if len(self._spare) >= SPARE_SLOTS:
