@@ -24,6 +24,7 @@ from tests.support.stack.fullstack import IMAGE, fullstack_deployment
 
 # Docker downloads three layers at once.
 _LAYERS = (["usr"], ["var"], ["--exclude=./usr", "--exclude=./var", "."])
+_SNAPSHOT = "snapshot.json"
 _MEDIA = "application/vnd.oci.image."
 
 
@@ -44,7 +45,7 @@ class FullstackBucket:
 
         Its drive has its data `times` times over, each copy in packs of its own. The first is the filesystem.
         """
-        original = Manifest.model_validate_json((self._built / "manifest.json").read_bytes())
+        original = Manifest.model_validate_json((self._built / _SNAPSHOT).read_bytes())
         extents = Contents(original, (self._built / "packs" / original.index).read_bytes()).extents()
         sizes, drive = {file.name: file.size for file in original.files}, extents[ROOT_DRIVE]
         packs, extents[ROOT_DRIVE] = {}, []
@@ -87,7 +88,7 @@ def _build(folder: Path) -> None:
             snapshots = Snapshots(stack.store)
             (snapshot_id,) = snapshots.ids(f"images/{IMAGE}/")
             manifest = snapshots.manifest(snapshot_id)
-            (folder / "manifest.json").write_text(manifest.model_dump_json())
+            (folder / _SNAPSHOT).write_text(manifest.model_dump_json())
             for name, size in {**manifest.packs, manifest.index: manifest.index_size}.items():
                 (folder / "packs" / name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / "packs" / name).write_bytes(snapshots.read_pack(name, 0, size))
