@@ -69,7 +69,7 @@ class _Image:
 
 
 def run() -> dict[str, float]:
-    figures = {}
+    figures: dict[str, float] = {}
     with isolated_host() as host, moto_store() as store:
         folder = host.path(host.machine.data_dir)
         cache = cache_in(folder / "cache", store)

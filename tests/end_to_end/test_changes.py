@@ -31,9 +31,9 @@ def test_changes_are_read_while_it_runs_and_after_its_end(platform, tmp_path):
     with Sandbox.create(envs={"KEY": SECRET}, metadata={"sandyard.keep_disk": "true"}) as box:
         waiting = box.commands.run("read line; echo $line", background=True, stdin=True)
         box.commands.run(r"mkdir app; cd app; echo $KEY >key; printf '\e[2Jtext\n' >$'\e[31m'; printf '\0' >binary")
-        forge = "cp -p passwd /dev/shm; printf R | dd of=passwd conv=notrunc; touch -r /dev/shm/passwd passwd"
+        forge = "cp -p issue /dev/shm; printf X | dd of=issue conv=notrunc; touch -r /dev/shm/issue issue"
         box.commands.run(forge, cwd="/etc", user="root")
-        assert "changed  /etc/passwd\n" in diff(box.sandbox_id, "--names").stdout
+        assert "changed  /etc/issue\n" in diff(box.sandbox_id, "--names").stdout
         box.commands.send_stdin(waiting.pid, "undisturbed\n")
         assert waiting.wait().stdout == "undisturbed\n"
         box.files.write("app/last", "words")
@@ -53,7 +53,7 @@ def test_changes_are_read_while_it_runs_and_after_its_end(platform, tmp_path):
     assert (b"+\\x1b[2Jtext" in shown, b"\x1b[2J" in shown) == (True, False)
 
 
-def test_the_example_writes_eight_graded_attempts(two_hosts, tmp_path):
+def test_the_example_writes_eight_graded_attempts(platform, tmp_path):
     with_only_the_key(sys.executable, EXAMPLE, tmp_path / "attempts.jsonl")
     attempts = [json.loads(line) for line in (tmp_path / "attempts.jsonl").read_text().splitlines()]
     assert [each.get("reward") for each in attempts] == [0.25, 0.5, 0.75, 0.75, 0.75, 0.75, 0, 1]

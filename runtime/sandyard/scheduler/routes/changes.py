@@ -177,10 +177,11 @@ class ChangesRoutes(Routes):
             if earlier is None or earlier.is_last:
                 raise ApiError(400, "nextToken: it is over a day old, or was given for other parameters")
         page, end = wait_for_page(self.store, comparison, position.page, deadline), position.entry + limit
+        token = None
         if end < len(page.changes):
             token = position._replace(entry=end).token
-        else:
-            token = None if page.is_last else position._replace(page=position.page + 1, entry=0).token
+        elif not page.is_last:
+            token = position._replace(page=position.page + 1, entry=0).token
         changes = page.changes[position.entry : end]
         return _reply(200, Changes(checkpoint=position.checkpoint, total=page.total, next_token=token, changes=changes))
 
