@@ -55,7 +55,11 @@ def start(application: Application, listener: socket.socket) -> None:
 
 
 def _serve(application: Application, connection: socket.socket, client: str) -> None:
-    with connection, connection.makefile("rb", 64 * KIB) as incoming, suppress(ConnectionError, TimeoutError):
+    with (
+        connection,
+        open(connection.fileno(), "rb", closefd=False) as incoming,
+        suppress(ConnectionError, TimeoutError),
+    ):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host can vanish without a word
         address, port = connection.getsockname()
@@ -107,12 +111,11 @@ def _read_body(incoming: IO[bytes], environ: dict[str, Any]) -> IO[bytes]:
     length = environ.get("CONTENT_LENGTH", "0")
     if not (length.isascii() and length.isdecimal() and len(length) < 20 and int(length) <= MAX_BODY_BYTES):
         raise _BadRequestError
-    source, left = (
-        (io.BufferedReader(DechunkedInput(incoming)), MAX_BODY_BYTES) if is_chunked else (incoming, int(length))
-    )
+    source: Any = DechunkedInput(incoming) if is_chunked else incoming
+    left = MAX_BODY_BYTES if is_chunked else int(length)
     body: IO[bytes] = io.BytesIO() if left <= _IN_MEMORY_BYTES else tempfile.TemporaryFile()  # noqa: SIM115
     try:
-        while left and (part := source.read(min(left, _IN_MEMORY_BYTES))):
+        while left and (part := source.read(min(left, MIB))):
             left -= body.write(part)
     except OSError as error:
         raise _BadRequestError from error

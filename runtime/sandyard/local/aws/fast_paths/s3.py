@@ -70,7 +70,7 @@ def _put(request: Request, backend: Any, bucket: Any, name: str) -> Response | N
     if bucket.object_lock_enabled or is_streamed or algorithm != "CRC32" or not checksum:
         return None
     key = backend.put_object(bucket.name, name, body_of(request), storage="STANDARD", checksum_value=checksum)
-    key.set_metadata(metadata_from_headers(request.headers))
+    key.set_metadata(metadata_from_headers(dict(request.headers)))
     key.set_acl(bucket.acl)
     key.checksum_algorithm = algorithm
     backend.put_object_tagging(key, {})
