@@ -146,7 +146,7 @@ class _Agent:
 
 
 def main(driver, machine, address, mirror):
-    logging.basicConfig(level=logging.INFO)
+    logging.basicConfig()
     agent = _Agent(driver, Machine.model_validate_json(machine), mirror)
     with Listener(address, backlog=64) as listener:
         print(flush=True)

@@ -126,7 +126,8 @@ def main(source: str, drive: str, states: str, waiting: str, *others_folders: st
         described = Source.from_json(Path(source).read_bytes())
         folder = SnapshotFolder(described, Path(drive), Path(states), Path(waiting).touch, stack)
         cached = dict.fromkeys(["attr_timeout", "entry_timeout"], _FOREVER)
-        mfusepy.FUSE(folder, f"/dev/fd/{os.dup(0)}", raw_fi=True, foreground=True, max_threads=_THREADS, **cached)
+        threads = dict.fromkeys(["max_threads", "max_idle_threads"], _THREADS)
+        mfusepy.FUSE(folder, f"/dev/fd/{os.dup(0)}", raw_fi=True, foreground=True, **cached, **threads)
 
 
 if __name__ == "__main__":
