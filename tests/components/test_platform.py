@@ -15,6 +15,7 @@ def test_the_settings_say_what_the_stack_file_does_and_name_what_was_made(prod):
     assert settings.fleet.group == prod.one("Group").outputs["name"]
     assert settings.fleet.ami_parameter == prod.one("Parameter")["name"]
     assert (settings.fleet.min_hosts, settings.fleet.max_hosts, settings.fleet.surge) == (2, 14, 2)
+    assert (settings.fleet.overcommit, settings.fleet.idle_pause_seconds) == (8, 0)
     assert (settings.images["base"].warm, settings.teams["evals"].images) == (8, ["base"])
     assert settings.images["base"].spec.env["PIP_INDEX_URL"] == "https://artifacts.corp.example.com/pip/simple"
     assert settings.images["base"].source_key == prod.one("BucketObjectv2", "sandyard-source-base")["key"]
