@@ -16,7 +16,7 @@ from moto import mock_aws
 from benchmarks.support.timing import interleaved_medians, seconds_for
 from sandyard.scheduler.api import Api
 from sandyard.scheduler.cleanup.trace_compaction import compact_traces
-from sandyard.scheduler.routes.replies import timestamp
+from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.units import DAY
 from sandyard.store.connect import Store
 from sandyard.store.dynamo.table import Table

@@ -6,6 +6,7 @@ from pathlib import Path
 from sandyard.egress.limits import Limits
 from sandyard.scheduler.placement.permits import MAX_CLEARED_SHARDS
 from sandyard.scheduler.routes import rate_limit, requests
+from sandyard.scheduler.routes.e2b.requests import MAX_TIMEOUT_SECONDS
 from sandyard.scheduler.templates.dispatch import MAX_HOURS
 from sandyard.store.teams.quotas import PERMITS_PER_SHARD
 
@@ -35,7 +36,7 @@ def test_the_stated_limits_are_those_in_the_code():
         f"body | {requests.MAX_BODY_BYTES // 1024} KiB",
         f"`metadata`, as JSON | {requests.MAX_METADATA_BYTES // 1024} KiB",
         f"`envs`, as JSON | {requests.MAX_ENV_BYTES // 1024} KiB",
-        f"timeout | {requests.MAX_TIMEOUT_SECONDS // 3600} hours",
+        f"timeout | {MAX_TIMEOUT_SECONDS // 3600} hours",
         f"{rate_limit.MAX_REQUESTS:,} in each {rate_limit.WINDOW_SECONDS} s",
         f"up to {rate_limit.BATCH} requests",
         f"status | {rate_limit.MAX_POLLS:,} in each",

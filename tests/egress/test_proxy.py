@@ -210,7 +210,7 @@ def test_a_reused_address_inherits_nothing(guest, lab):
 def test_a_restriction_cuts_what_it_no_longer_allows_and_adds_nothing(guest, lab):
     with greeted(guest) as stream, closing(guest.http("www.test")) as kept, closing(guest.http("api.test")) as keyed:
         assert exchange(keyed).status == 200
-        restriction = NetworkRestriction().updated({"allowOut": ["www.test", "evil.test"]})
+        restriction = NetworkRestriction(allow_out=["evil.test", "www.test"])
         lab.store.workspaces.set_network(guest.id, "red", time.time(), restriction)
         with pytest.raises(ConnectionResetError):
             stream.recv(1)

@@ -7,8 +7,8 @@ from e2b.api.client.models import SandboxMetric
 
 from sandyard.host import metrics as host_metrics
 from sandyard.scheduler.errors import ApiError
-from sandyard.scheduler.routes import metrics as api_metrics
-from sandyard.scheduler.routes.metrics import metrics_reply
+from sandyard.scheduler.routes.e2b import metrics as api_metrics
+from sandyard.scheduler.routes.e2b.metrics import metrics_reply
 from tests.support.host.gateways import make_machine, make_record
 from tests.support.host.guest_agent import running_agent
 from tests.support.waiting import eventually

@@ -20,7 +20,7 @@ from e2b.envd.process import process_pb
 from e2b.envd.process.process_connect import ProcessClientSync
 from protobuf import Oneof
 
-from sandyard.spec.runtime.envd import WAIT_FOR_READER
+from sandyard.spec.runtime.commands import WAIT_FOR_READER
 
 _SILENCE_SECONDS = 180  # a quiet stream is pinged far more often
 _SIGNALS = {(signal.strsignal(number) or "").partition(":")[0].lower(): number for number in range(1, 32)}

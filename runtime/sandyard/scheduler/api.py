@@ -12,7 +12,6 @@ from sandyard.scheduler.errors import ApiError, NotYetBuiltError
 from sandyard.scheduler.monitoring import emit
 from sandyard.scheduler.routes.authentication import Callers
 from sandyard.scheduler.routes.changes import ChangesRoutes
-from sandyard.scheduler.routes.checkpoints import CheckpointRoutes
 from sandyard.scheduler.routes.console.routes import ConsoleRoutes
 from sandyard.scheduler.routes.context import Reply, refusal, reply
 from sandyard.scheduler.routes.daytona.creating import CreateRoutes
@@ -20,6 +19,10 @@ from sandyard.scheduler.routes.daytona.options import OptionRoutes
 from sandyard.scheduler.routes.daytona.sandboxes import SandboxRoutes
 from sandyard.scheduler.routes.daytona.snapshots import SnapshotRoutes
 from sandyard.scheduler.routes.daytona.unsupported import refuse_route
+from sandyard.scheduler.routes.e2b.checkpoints import CheckpointRoutes
+from sandyard.scheduler.routes.e2b.templates.builds import BuildRoutes
+from sandyard.scheduler.routes.e2b.templates.templates import TemplateRoutes
+from sandyard.scheduler.routes.e2b.workspaces import WorkspaceRoutes
 from sandyard.scheduler.routes.openapi import document
 from sandyard.scheduler.routes.runs.denials import DenialRoutes
 from sandyard.scheduler.routes.runs.images import ImageRoutes
@@ -27,9 +30,6 @@ from sandyard.scheduler.routes.runs.logs import LogRoutes
 from sandyard.scheduler.routes.runs.runs import RunRoutes
 from sandyard.scheduler.routes.runs.team import TeamRoutes
 from sandyard.scheduler.routes.runs.traces import TraceRoutes
-from sandyard.scheduler.routes.templates.builds import BuildRoutes
-from sandyard.scheduler.routes.templates.templates import TemplateRoutes
-from sandyard.scheduler.routes.workspaces import WorkspaceRoutes
 from sandyard.spec.runtime import daytona
 from sandyard.spec.runtime.metrics import API_ERRORS, API_REFUSALS
 from sandyard.store.connect import STORE_ERRORS, Store

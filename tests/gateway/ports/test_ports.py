@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 
 from sandyard.gateway.ports import access, code_interpreter
+from sandyard.scheduler.routes.e2b.network import from_create, to_api, updated
 from sandyard.spec.egress.restriction import NetworkRestriction
 from sandyard.spec.runtime.envd import ENVD_PORT
 from tests.support.host.gateways import DOMAIN, in_background
@@ -122,7 +123,7 @@ def test_a_port_needs_the_token_unless_the_image_says_otherwise(gateways, fetch,
 
 
 def created_with(gateways, **network):
-    return gateways.add(network=NetworkRestriction.from_create({"network": network}).updated({}))
+    return gateways.add(network=updated(from_create({"network": network}), {}))
 
 
 def test_the_caller_can_make_ports_public_but_for_those_that_run_code_or_that_the_image_closes(gateways, fetch):
@@ -133,7 +134,7 @@ def test_the_caller_can_make_ports_public_but_for_those_that_run_code_or_that_th
     older = gateways.add(network=NetworkRestriction.model_validate({"allow_public_traffic": True}))
     for record in (older, created_with(gateways), created_with(gateways, allowPublicTraffic=None)):
         assert fetch("/", record=record).status_code == 401
-        assert "allowPublicTraffic" not in record.network.to_api()
+        assert "allowPublicTraffic" not in to_api(record.network)
 
 
 def test_the_host_can_be_masked(gateways, fetch, port):

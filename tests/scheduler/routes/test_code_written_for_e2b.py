@@ -3,7 +3,7 @@
 import pytest
 from e2b import RateLimitException, Sandbox, SandboxException, SandboxQuery
 
-from sandyard.scheduler.routes import metrics
+from sandyard.scheduler.routes.e2b import metrics
 from sandyard.spec.egress.policy import EgressPolicy
 from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.store.workspaces.metrics import Sample

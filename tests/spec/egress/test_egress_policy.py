@@ -1,6 +1,7 @@
 import pytest
 from pydantic import ValidationError
 
+from sandyard.scheduler.routes.e2b.network import from_create, updated
 from sandyard.spec.egress.credentials import PLACEHOLDER, Credential
 from sandyard.spec.egress.decision import decide
 from sandyard.spec.egress.policy import EgressConfig, EgressPolicy, Grantee, compile_policy
@@ -160,7 +161,7 @@ def test_a_private_address_must_be_listed_for_that_name(address):
     ],
 )
 def test_the_sdk_only_narrows(body, reached):
-    restriction = NetworkRestriction.from_create(body)
+    restriction = from_create(body)
     hosts = {"example.org": "192.88.99.1", "a.example.com": "192.88.99.2", "evil.test": "192.88.99.1"}
     verdicts = {host: decide(policy(), RED, host, 443, restriction=restriction, address=hosts[host]) for host in hosts}
     assert [host for host in hosts if verdicts[host].allowed] == reached
@@ -186,16 +187,16 @@ def test_the_sdk_only_narrows(body, reached):
 )
 def test_an_option_that_cannot_be_honoured_is_refused_by_name(network):
     with pytest.raises(ValueError, match=next(iter(network))):
-        NetworkRestriction.from_create({"network": network})
+        from_create({"network": network})
     with pytest.raises(ValueError, match=next(iter(network))):
-        NetworkRestriction().updated(network)
+        updated(NetworkRestriction(), network)
 
 
 def test_an_update_replaces_only_the_outbound_options():
-    created = NetworkRestriction.from_create({"network": {"allowOut": ["a.com"], "allowPublicTraffic": False}})
-    assert created.updated({}) == NetworkRestriction(allow_public_traffic=False)
-    closed = created.updated({"allow_internet_access": False})
+    created = from_create({"network": {"allowOut": ["a.com"], "allowPublicTraffic": False}})
+    assert updated(created, {}) == NetworkRestriction(allow_public_traffic=False)
+    closed = updated(created, {"allow_internet_access": False})
     assert not closed.allow_internet_access
     for unnamed in ({}, {"denyOut": ["10.0.0.0/8"]}, {"allow_internet_access": None}):
-        assert closed.updated(unnamed).refuses("a.com")
-    assert not closed.updated({"allow_internet_access": True}).refuses("a.com")
+        assert updated(closed, unnamed).refuses("a.com")
+    assert not updated(closed, {"allow_internet_access": True}).refuses("a.com")

@@ -26,7 +26,7 @@ def port(
     from e2b import Sandbox
 
     from sandyard.client.sdk import using_sdk
-    from sandyard.scheduler.routes.replies import NO_DOMAIN
+    from sandyard.scheduler.routes.e2b.replies import NO_DOMAIN
 
     workspace_id = checked_id(workspace_id)
     with using_sdk(stack):

@@ -22,7 +22,7 @@ from sandyard.gateway.operations.running_command import Command
 from sandyard.guest import protocol
 from sandyard.guest.protocol import AgentError, Exit
 from sandyard.spec.base import UserInput
-from sandyard.spec.runtime.envd import WAIT_FOR_READER
+from sandyard.spec.runtime.commands import WAIT_FOR_READER
 
 FOLDER = "/tmp/.sandyard-sessions"
 MAX_ID_BYTES = 120  # in hexadecimal, it is a folder's name

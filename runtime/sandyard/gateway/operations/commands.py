@@ -13,7 +13,7 @@ from sandyard.gateway.operations.running_command import Command, TracedCommand
 from sandyard.gateway.operations.tracing import Fields, describe_error
 from sandyard.guest import protocol
 from sandyard.guest.protocol import Message
-from sandyard.spec.runtime.envd import WAIT_FOR_READER
+from sandyard.spec.runtime.commands import WAIT_FOR_READER
 from sandyard.spec.runtime.trace import MAX_KEPT_FILE, MAX_KEPT_OUTPUT
 from sandyard.spec.units import MIB
 from sandyard.store.traces.events import STDIN

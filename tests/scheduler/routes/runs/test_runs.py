@@ -7,7 +7,7 @@ import pytest
 from e2b import Sandbox
 
 from sandyard.scheduler.cleanup.run_archive import archive_runs
-from sandyard.scheduler.routes.replies import timestamp
+from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.units import DAY
 from sandyard.store.runs import records, terms
 from tests.support.control_plane.platform import TABLE

@@ -9,7 +9,7 @@ from pydantic import Field
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.console.files import ConsoleFiles
 from sandyard.scheduler.routes.context import Reply, Routes, reply
-from sandyard.scheduler.routes.replies import connection
+from sandyard.scheduler.routes.e2b.replies import connection
 from sandyard.scheduler.routes.requests import Body
 from sandyard.spec.runtime.settings import SANDBOX_URL_VARIABLE
 from sandyard.store.teams.tickets import TICKET_SECONDS

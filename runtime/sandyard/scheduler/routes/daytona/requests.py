@@ -9,7 +9,7 @@ from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.lifecycle.names import MAX_NAME
 from sandyard.scheduler.routes.daytona.unsupported import CREDENTIALS, VOLUMES
 from sandyard.scheduler.routes.requests import Body, Metadata, Variables, unsupported
-from sandyard.spec.egress.restriction import NetworkRestriction
+from sandyard.spec.egress.restriction import NetworkRestriction, parse_entries
 from sandyard.spec.image.recipe import MAX_STEPS
 from sandyard.spec.runtime.settings import FOREVER
 
@@ -64,11 +64,10 @@ class NetworkSettings(DaytonaBody):
         allowed = [entry.strip() for entry in f"{ranges},{names}".split(",") if entry.strip()]
         is_open = self.network_block_all is False or bool(allowed) or not blocks_all(before)
         try:
-            return before.updated(
-                {"allowOut": allowed or None, "denyOut": before.deny_out, "allow_internet_access": is_open}
-            )
+            entries = parse_entries("allow list", allowed, names=True)
         except ValueError as error:
-            raise ApiError(400, str(error).replace("network.allowOut", "allow list")) from None
+            raise ApiError(400, str(error)) from None
+        return before.model_copy(update={"allow_out": entries or None, "allow_internet_access": is_open})
 
 
 def allow_lists(network: NetworkRestriction) -> tuple[str, str]:

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.context import Reply, Routes, reply
+from sandyard.scheduler.routes.e2b.templates.logs import MAX_MESSAGE_CHARACTERS
 from sandyard.scheduler.routes.openapi import NEXT_PAGE, ReplyModel
 from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
-from sandyard.scheduler.routes.templates.logs import MAX_MESSAGE_CHARACTERS
 from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.store.images.builds import Build, BuildState, Trigger, version_name
 from sandyard.store.images.releases import Release

@@ -10,7 +10,7 @@ from pydantic import AwareDatetime, BeforeValidator, Field, WithJsonSchema
 
 from sandyard.scheduler.lifecycle.lookup import find_run
 from sandyard.scheduler.routes.context import Reply, Routes, reply
-from sandyard.scheduler.routes.listing import PageQuery, decode_metadata
+from sandyard.scheduler.routes.e2b.listing import PageQuery, decode_metadata
 from sandyard.scheduler.routes.openapi import NEXT_PAGE, ReplyModel
 from sandyard.scheduler.routes.paging import MAX_PAGE_BYTES
 from sandyard.scheduler.routes.timestamps import as_datetime

@@ -4,7 +4,7 @@ from itertools import islice
 from typing import Any
 
 from sandyard.scheduler.images.release_plan import has_given_up
-from sandyard.scheduler.routes.templates.requests import Status
+from sandyard.scheduler.routes.e2b.templates.requests import Status
 from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.scheduler.templates.lookup import DEFAULT_TAG, TemplateBuilds
 from sandyard.spec.runtime.envd import ENVD_VERSION

@@ -5,7 +5,7 @@ from urllib.parse import parse_qsl, unquote
 
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, field_validator
 
-from sandyard.scheduler.routes import replies
+from sandyard.scheduler.routes.e2b import replies
 from sandyard.scheduler.routes.paging import POSITION_PATTERN, page_of
 from sandyard.scheduler.routes.timestamps import as_datetime
 from sandyard.spec.runtime.settings import PlatformSettings

@@ -5,6 +5,7 @@ from typing import Any
 
 from sandyard.scheduler.cleanup.retention import expires_at
 from sandyard.scheduler.errors import ApiError
+from sandyard.scheduler.routes.e2b import network
 from sandyard.scheduler.routes.timestamps import timestamp
 from sandyard.spec.runtime.envd import ENVD_VERSION
 from sandyard.spec.runtime.settings import PlatformSettings
@@ -81,7 +82,7 @@ def _notes(workspace: Workspace) -> dict[str, str]:
 def detail(workspace: Workspace, settings: PlatformSettings) -> dict[str, Any]:
     """Return the full description of one workspace."""
     options = {
-        "network": workspace.network.to_api(),
+        "network": network.to_api(workspace.network),
         "allowInternetAccess": workspace.network.allow_internet_access,
         "lifecycle": {"autoResume": workspace.auto_resume, "onTimeout": "pause" if workspace.auto_pause else "kill"},
     }

@@ -11,9 +11,9 @@ from aws_lambda_powertools.event_handler import ALBResolver
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.context import Reply, reply
-from sandyard.scheduler.routes.templates import replies
-from sandyard.scheduler.routes.templates.context import TemplateContext
-from sandyard.scheduler.routes.templates.requests import (
+from sandyard.scheduler.routes.e2b.templates import replies
+from sandyard.scheduler.routes.e2b.templates.context import TemplateContext
+from sandyard.scheduler.routes.e2b.templates.requests import (
     AssignTags,
     BuildsQuery,
     RemoveTags,

@@ -7,10 +7,10 @@ from aws_lambda_powertools.event_handler import ALBResolver
 
 from sandyard.scheduler.lifecycle.checkpoints import check_snapshot_name, pause, take_snapshot
 from sandyard.scheduler.lifecycle.fork import fork
-from sandyard.scheduler.routes import replies
 from sandyard.scheduler.routes.context import Reply, Routes, reply
-from sandyard.scheduler.routes.listing import SnapshotQuery
-from sandyard.scheduler.routes.requests import Fork, Pause, SetRetention, TakeSnapshot
+from sandyard.scheduler.routes.e2b import replies
+from sandyard.scheduler.routes.e2b.listing import SnapshotQuery
+from sandyard.scheduler.routes.e2b.requests import Fork, Pause, SetRetention, TakeSnapshot
 
 
 class CheckpointRoutes(Routes):

@@ -9,11 +9,11 @@ from cachetools import TTLCache
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.routes.context import Reply, reply
-from sandyard.scheduler.routes.templates import replies
-from sandyard.scheduler.routes.templates.context import TemplateContext
-from sandyard.scheduler.routes.templates.definition import Definition
-from sandyard.scheduler.routes.templates.logs import log_page
-from sandyard.scheduler.routes.templates.requests import FILES_HASH_PATTERN, RequestBuild, StartBuild, StatusQuery
+from sandyard.scheduler.routes.e2b.templates import replies
+from sandyard.scheduler.routes.e2b.templates.context import TemplateContext
+from sandyard.scheduler.routes.e2b.templates.definition import Definition
+from sandyard.scheduler.routes.e2b.templates.logs import log_page
+from sandyard.scheduler.routes.e2b.templates.requests import FILES_HASH_PATTERN, RequestBuild, StartBuild, StatusQuery
 from sandyard.scheduler.templates.attempts import attempts_from
 from sandyard.scheduler.templates.lookup import DEFAULT_TAG, TemplateBuilds, split_reference
 from sandyard.scheduler.templates.submit import admit_upload, checked_tags, limits_of, request_build, start_build

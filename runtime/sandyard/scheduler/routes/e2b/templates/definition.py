@@ -6,8 +6,8 @@ from pydantic import ValidationError
 
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.placement.catalog import Catalog
+from sandyard.scheduler.routes.e2b.templates.requests import ImageFolder, StartBuild, Step
 from sandyard.scheduler.routes.requests import bad_request
-from sandyard.scheduler.routes.templates.requests import ImageFolder, StartBuild, Step
 from sandyard.scheduler.templates.submit import limits_of, over_limit
 from sandyard.spec.image.model import Check, ImageSpec, Resources, Service
 from sandyard.spec.image.recipe import Copy, Parent, Recipe

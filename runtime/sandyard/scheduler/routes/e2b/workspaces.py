@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from aws_lambda_powertools.event_handler import ALBResolver
@@ -16,11 +17,11 @@ from sandyard.scheduler.placement.admission import Admission, RepeatedRequestErr
 from sandyard.scheduler.placement.catalog import Source
 from sandyard.scheduler.placement.limits import check_narrows, check_size
 from sandyard.scheduler.placement.resume import source_for_rescue
-from sandyard.scheduler.routes import replies
 from sandyard.scheduler.routes.context import Reply, Routes, reply
-from sandyard.scheduler.routes.listing import ListQuery, list_page
-from sandyard.scheduler.routes.metrics import MetricsQuery, latest_metrics, metrics_reply
-from sandyard.scheduler.routes.requests import Connect, Create, Refresh, SetTimeout, check_idempotency_key
+from sandyard.scheduler.routes.e2b import network, replies
+from sandyard.scheduler.routes.e2b.listing import ListQuery, list_page
+from sandyard.scheduler.routes.e2b.metrics import MetricsQuery, latest_metrics, metrics_reply
+from sandyard.scheduler.routes.e2b.requests import Connect, Create, Refresh, SetTimeout, check_idempotency_key
 from sandyard.spec.egress.policy import EgressPolicy
 from sandyard.spec.egress.restriction import NetworkRestriction
 from sandyard.spec.runtime.metrics import COLD_CREATES, CREATE_LATENCY
@@ -146,9 +147,9 @@ class WorkspaceRoutes(Routes):
     def _update_network(self, workspace_id: str) -> Reply:
         team, options = self.caller().team, self.body(RootModel[dict[str, Any]]).root
         before, policy = self.workspace(workspace_id, team).network, self.store.settings.current().egress
-        network = _parse_restriction(before.updated, options, policy, team)
+        restriction = _parse_restriction(partial(network.updated, before), options, policy, team)
         return self.notify_host(
-            workspace_id, self.store.workspaces.set_network(workspace_id, team, time.time(), network)
+            workspace_id, self.store.workspaces.set_network(workspace_id, team, time.time(), restriction)
         )
 
     def _kill(self, workspace_id: str) -> Reply:
@@ -164,7 +165,7 @@ def _claim_for(request: Create, source: Source, caller: ApiKey, settings: Platfo
         now,
         env=(source.checkpoint.env if source.checkpoint else {}) | (request.env or {}),
         metadata=request.metadata or {},
-        network=_parse_restriction(NetworkRestriction.from_create, dict(request), settings.egress, caller.team),
+        network=_parse_restriction(network.from_create, dict(request), settings.egress, caller.team),
         auto_pause=bool(request.auto_pause),
         auto_pause_memory=request.auto_pause_memory is not False,
         auto_resume=bool(request.auto_resume and request.auto_resume.enabled),
