@@ -66,9 +66,11 @@ def test_a_bundle_follows_imports_and_keeps_data_files_and_the_whole_guest(runti
 
 def test_every_module_that_a_host_or_a_function_starts_is_in_its_bundle(prod):
     started = set(re.findall(r"-m (sandyard[\w.]*)", HostRecipe().setup_script()))
-    assert "sandyard.gateway" in started
-    host = {name.removesuffix(".py").removesuffix("/__main__").replace("/", ".") for name in sources(HOST)}
-    assert started <= host
+    code = "".join(content.decode() for name, content in sources(HOST).items() if name.endswith(".py"))
+    started |= set(re.findall(r'python_command\(\s*"(sandyard[\w.]*)"', code))
+    assert {"sandyard.gateway", "sandyard.host.snapshot_cache"} <= started
+    runnable = {name.removesuffix(".py").removesuffix("/__main__").replace("/", ".") for name in sources(HOST)}
+    assert started <= runnable
     handlers = {each["handler"].rpartition(".")[0] for each in prod.all("Function") if "s3Key" in each.inputs}
     assert handlers == set(LAMBDA.entry_points)
 
