@@ -63,8 +63,8 @@ def test_a_failed_run_is_found_by_its_metadata_read_and_forked_into_a_shell(open
             box.commands.run(FAILING_TESTS)
 
         tab = open_console()
+        tab.keyboard.press("/")
         for text, count in [(f"task={task}", 2), ("grade=fail", 1)]:
-            tab.keyboard.press("/")
             tab.keyboard.type(f"{text}\n")
             expect(tab.get_by_role("link", name=f"Remove the filter {text}")).to_be_visible()
             expect(tab.locator("tbody tr")).to_have_count(count)
@@ -114,8 +114,8 @@ def test_markup_and_escape_codes_show_as_text(open_console):
     text, shown = MARKUP + ESCAPES, MARKUP + ESCAPES_SHOWN
     name, name_shown = (each.replace("/", "") for each in (text, shown))
     with Sandbox.create(metadata={MARKUP: text}) as box:
-        box.files.write(f"/tmp/work/{name}", f"{text}\n", use_octet_stream=True)
-        box.commands.run(f"cat /tmp/work/* # {MARKUP}")
+        box.files.write(f"/home/user/work/{name}", f"{text}\n", use_octet_stream=True)
+        box.commands.run(f"cat /home/user/work/* # {MARKUP}")
         tab = open_console()
 
         def shows(selector, expected):
@@ -129,11 +129,11 @@ def test_markup_and_escape_codes_show_as_text(open_console):
         shows(".command", MARKUP)
         shows("[data-group=files]", name_shown)
         tab.get_by_role("link", name="Changes").click()
-        tab.get_by_label("Folder").fill("/tmp/work")
+        tab.get_by_label("Folder").fill("/home/user/work")
         tab.keyboard.press("Enter")
-        expect(tab.locator(".change")).to_have_count(2)
         shows(".file", name_shown)
         shows(".diff .added", f"+{shown}")
+        expect(tab.locator(".change", has_not_text="/home/user/work")).to_have_count(0)
         assert tab.evaluate("() => { try { document.body.innerHTML = '' } catch (error) { return error.name } }")
 
 

@@ -54,9 +54,13 @@ class Api:
             if not (token := reply.headers.get("x-next-token")):
                 return
 
-    def _send(self, path: str, parameters: dict[str, Any]) -> httpx.Response:
+    def post(self, path: str) -> httpx.Response:
+        """Return the reply to a POST with no body."""
+        return _checked(self._send(path, {}, "POST"))
+
+    def _send(self, path: str, parameters: dict[str, Any], method: str = "GET") -> httpx.Response:
         try:
-            return self._http.get(path, params=parameters)
+            return self._http.request(method, path, params=parameters)
         except httpx.HTTPError as error:
             raise CliError(f"the connection to the platform failed: {printable(str(error))}") from None
 

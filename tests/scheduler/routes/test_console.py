@@ -1,9 +1,11 @@
 import json
+import os
 import re
 import time
 
 import pytest
 
+from sandyard.cli.workspace.console import console
 from sandyard.scheduler.routes.console.files import STATIC
 from sandyard.spec.runtime.settings import SANDBOX_URL_VARIABLE
 from sandyard.store.teams.tickets import TICKET_SECONDS
@@ -92,3 +94,12 @@ def test_a_ticket_gives_its_key_once_and_the_table_holds_neither(store, call, mo
     assert redeem(ticket) == (200, {"apiKey": key})
     expired = store.tickets.issue(key, time.time() - TICKET_SECONDS)
     assert [redeem(each)[0] for each in (ticket, expired, "0" * 64, "x")] == [401, 401, 401, 400]
+
+
+def test_the_command_opens_a_link_that_has_a_ticket_for_the_key(store, fleet, monkeypatch, capsys):
+    opened = []
+    monkeypatch.setattr("webbrowser.open", opened.append)
+    console("ABC")
+    address, _, ticket = capsys.readouterr().out.strip().partition("?ticket=")
+    assert (address, opened) == (f"{os.environ['E2B_API_URL']}/console#/runs/abc", [f"{address}?ticket={ticket}"])
+    assert store.tickets.redeem(ticket, time.time()) == os.environ["E2B_API_KEY"]

@@ -1,8 +1,8 @@
 // The console's entry point: signs the browser in, and shows the page that the address names.
 
-import { get, request } from "./lib/api.js";
+import { ApiError, get, request } from "./lib/api.js";
 import { h } from "./lib/dom.js";
-import { findKey, onSignOut, setKey, signOut } from "./lib/key.js";
+import { askOtherTabs, getKey, onKeyChange, setKey, signOut } from "./lib/key.js";
 import { currentRoute, link } from "./lib/route.js";
 import { empty, failure, loading } from "./lib/states.js";
 import { imagePage, templatePage } from "./pages/builds.js";
@@ -31,12 +31,13 @@ async function start() {
   document.body.replaceChildren(loading());
   try {
     await redeemTicket();
-    if (!(await findKey())) return showSignIn();
+    if (!getKey()) throw new ApiError(401, "");
     session = await get("/console/session");
     showPage();
   } catch (error) {
-    if (error.status === 401) showSignIn(error.message);
-    else document.body.replaceChildren(h("main", {}, failure(error, start)));
+    if (error.status !== 401) return document.body.replaceChildren(h("main", {}, failure(error, start)));
+    showSignIn(error.message);
+    askOtherTabs();
   }
 }
 
@@ -50,7 +51,7 @@ async function redeemTicket() {
     const reply = await request("POST", "/console/tickets/redeem", { body, key: "" });
     setKey((await reply.json()).apiKey);
   } catch (error) {
-    if (error.status !== 401 || !(await findKey())) throw error;
+    if (error.status !== 401 || !getKey()) throw error;
   }
 }
 
@@ -97,7 +98,7 @@ function topBar(current) {
   );
 }
 
-onSignOut(showSignIn);
+onKeyChange((reason) => (getKey() ? start() : showSignIn(reason)));
 addEventListener("hashchange", () => (currentRoute().query.has("ticket") ? start() : session && showPage()));
 addEventListener("keydown", (event) => {
   const search = document.querySelector("input[type=search]");

@@ -2,9 +2,9 @@
 // make use of, nor in a URL. A new tab asks the open ones for it.
 
 const NAME = "sandyard-key";
-const ANSWER_MS = 150;
 const otherTabs = new BroadcastChannel(NAME);
-let signedOut = () => {};
+let hasAsked = false;
+let changed = () => {};
 
 export function getKey() {
   return sessionStorage.getItem(NAME);
@@ -14,17 +14,10 @@ export function setKey(key) {
   sessionStorage.setItem(NAME, key);
 }
 
-/** Return the key of this tab or of another, or null. */
-export async function findKey() {
-  if (!getKey()) {
-    const listening = AbortSignal.timeout(ANSWER_MS);
-    await new Promise((resolve) => {
-      listening.addEventListener("abort", resolve);
-      otherTabs.addEventListener("message", ({ data }) => data.key && resolve(setKey(data.key)), { signal: listening });
-      otherTabs.postMessage({ wantsKey: true });
-    });
-  }
-  return getKey();
+/** Ask the other tabs for their key. `onKeyChange` says if one answers. */
+export function askOtherTabs() {
+  hasAsked = true;
+  otherTabs.postMessage({ wantsKey: true });
 }
 
 /** Forget the key in every tab that has it. `reason` is shown on the sign-in page. */
@@ -33,16 +26,22 @@ export function signOut(reason) {
   forget(reason);
 }
 
-export function onSignOut(listener) {
-  signedOut = listener;
+/** Call `listener` when another tab has given its key, or with the reason when the key has been forgotten. */
+export function onKeyChange(listener) {
+  changed = listener;
 }
 
 function forget(reason) {
+  hasAsked = false;
   sessionStorage.removeItem(NAME);
-  signedOut(reason);
+  changed(reason);
 }
 
 otherTabs.addEventListener("message", ({ data }) => {
   if (data.wantsKey && getKey()) otherTabs.postMessage({ key: getKey() });
   if (data.forget && data.forget === getKey()) forget(data.reason);
+  if (data.key && hasAsked && !getKey()) {
+    setKey(data.key);
+    changed();
+  }
 });
