@@ -95,6 +95,11 @@ def test_the_intervals_reach_the_record(host, store, red):
     assert red(f"GET /sandbox/{made['id']}")[0] == 404
 
 
+def test_a_filter_may_write_a_space_in_either_way(host, red):
+    red("POST /sandbox", {"name": "a b+c"})
+    assert [len(red(f"GET /sandbox?name={name}")[1]["items"]) for name in ("a+b%2Bc", "a%20b", "a+b+c")] == [1, 1, 0]
+
+
 def test_a_teams_quota_and_lifetime_apply(host, store, red):
     settings = store.settings.current()
     limited = settings.teams["red"].model_copy(update={"max_running": 1, "max_lifetime": 3600})

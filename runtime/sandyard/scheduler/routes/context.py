@@ -6,6 +6,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import unquote_plus
 
 from aws_lambda_powertools.event_handler import ALBResolver, Response
 
@@ -76,7 +77,9 @@ class Routes(ABC):
 
     def query(self, model: type[AnyBody]) -> AnyBody:
         """Parse the request's query string, or raise a 400."""
-        return parse_query(model, self.app.current_event.resolved_query_string_parameters)
+        # The load balancer decodes nothing, and Powertools would keep the + that many clients write for a space.
+        written = self.app.current_event.multi_value_query_string_parameters
+        return parse_query(model, {unquote_plus(name): [*map(unquote_plus, each)] for name, each in written.items()})
 
     def workspace(self, workspace_id: str, team: str) -> Workspace:
         """Return one of the team's running or paused workspaces. Raise a 404 for any other id."""
