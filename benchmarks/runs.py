@@ -66,8 +66,8 @@ def _calls_for_pages(count: int) -> dict[str, tuple[int, int]]:
     """Return the store calls and the rows of each kind of page, among `count` ended runs and some that are running."""
     dynamo, bucket, calls = MemoryDynamo(), Bucket(), mock.Mock()
     bucket.publish(make_settings())
-    counted = SimpleNamespace(exceptions=dynamo.exceptions)
-    for name in ("get_item", "batch_get_item", "query", "put_item", "update_item"):
+    counted = SimpleNamespace(exceptions=dynamo.exceptions, meta=mock.Mock())
+    for name in ("get_item", "batch_get_item", "query", "put_item", "update_item", "transact_write_items"):
         setattr(counted, name, partial(lambda name, **request: calls(name) and getattr(dynamo, name)(**request), name))
     session: Any = SimpleNamespace(client=lambda service, **_: counted if service == "dynamodb" else bucket)
     store, start = Store(session, "records", "objects"), time.time() - 30 * DAY

@@ -105,7 +105,7 @@ class Runs:
             yield from map(Run.model_validate, self._table.listing(_list(team), span.oldest_first, span.beyond))
             return
         entries = _sparsest(ways, limit + 1, span)
-        while batch := list(islice(entries, _BATCH)):
+        while batch := list(islice(entries, max(limit + 1, _BATCH))):
             found = {item[PARTITION_KEY]: item for item in self._table.get_many([key(each) for _, each in batch])}
             yield from (Run.model_validate(found[each]) for _, each in batch if each in found)
 
