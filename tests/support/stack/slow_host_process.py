@@ -14,6 +14,7 @@ if __name__ == "__main__":
     connect.client_config = lambda read_timeout, **others: usual(read_timeout=300, **others)
     if sys.argv[1] == "host":
         importlib.import_module("sandyard.host.agent").POLL_SECONDS = 2
+        importlib.import_module("sandyard.host.drivers.firecracker.probe").PROBE_SECONDS = 300
     if sys.argv[1] == "gateway":
         importlib.import_module("sandyard.gateway.ready_waiter").MAX_WAIT_SECONDS = 280
     runpy.run_module(f"sandyard.{sys.argv[1]}", run_name="__main__")
