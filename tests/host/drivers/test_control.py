@@ -16,7 +16,7 @@ from sandyard.host import capacity
 from sandyard.host.drivers.linux import cgroups
 from sandyard.host.overcommit.pressure import Limits, PressureGuard
 from sandyard.spec.units import GIB, MIB
-from tests.support.host.driver_rig import CONTAINER, REAL, only
+from tests.support.host.driver_rig import CONTAINER, IMAGE, REAL, only
 from tests.support.host.machine import base_image
 from tests.support.waiting import eventually
 
@@ -121,3 +121,29 @@ def test_writers_are_frozen_before_they_fill_the_volume_and_go_on_once_there_is_
             assert not all(writer.done() for writer in writers)
         eventually(lambda: guard.check() or guard.pressure is None, interval=0.1)
         assert [writer.result() for writer in writers] == [str(160 * MIB)] * 4
+
+
+@only(CONTAINER)
+def test_containers_that_together_want_more_memory_than_there_is_finish_in_turn(rig):
+    """Five each hold 150 MiB in `tail`, and the kernel would kill one at 640 MiB in all."""
+    names, parent = [rig.start() for _ in range(5)], cgroups.Cgroup(rig.host.machine.cgroup)
+    guard = PressureGuard(SimpleNamespace(control=RemoteControl(rig), fingerprint=None), rig.host.folder)
+    guard.limits, were_held = Limits(memory=576 * MIB, largest=IMAGE.resources.memory), set()
+    grow = "for _ in $(seq 30); do head -c 5M /dev/zero; sleep 0.04; done | tail -c 1G | (sleep 0.3; wc -c)"
+
+    def have_finished():
+        guard.check()
+        were_held.update(control(rig, "held"))
+        return all(grower.done() for grower in growers)
+
+    parent.limit_memory(640 * MIB)
+    with ThreadPoolExecutor(5) as threads:
+        growers = [threads.submit(rig.output, name, grow) for name in names]
+        try:
+            eventually(have_finished, interval=0.1)
+        finally:
+            parent.limit_memory(2**63 - 1)
+            guard.limits = Limits()
+            guard.check()
+    assert [grower.result() for grower in growers] == [str(150 * MIB)] * 5
+    assert len(were_held) >= 2
