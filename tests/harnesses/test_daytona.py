@@ -49,7 +49,8 @@ def test_the_newer_api_is_refused_in_words_that_its_sdk_shows(run_program):
 
 def test_swe_rex_runs_a_shell_session_once_its_start_is_mended(run_program):
     seen = run_program("swe-rex", "swe_rex_shell.py")
-    assert seen == {"own_start": "host: Input should be a valid string", "output": "名前 é /usr", "left": 0}
+    assert (seen["output"], seen["left"]) == ("名前 é /usr", 0)
+    assert seen["faults"] == ["Failed to start SWE Rex server", "host: Input should be a valid string"]
 
 
 def test_harbor_builds_a_tasks_dockerfile_and_solves_it(run, tmp_path):

@@ -29,12 +29,17 @@ async def main():
     install = "python3 -m venv /opt/rex && /opt/rex/bin/pip install -q swe-rex==1.4.0 aiohttp"
     image = Image.base("base").run_commands(install, "ln -s /opt/rex/bin/swerex-remote /usr/local/bin/")
     Daytona().snapshot.create(CreateSnapshotParams(name="swerex", image=image))
-    box = Daytona().create(CreateSandboxFromImageParams(image="swerex"), timeout=600)
-    try:  # what its own `start` does with the SDK's link, whichever server gave that
+    faults = []
+    own = DaytonaDeployment(api_key=os.environ["DAYTONA_API_KEY"], image="swerex", container_timeout=3)
+    try:
+        await own.start()
+    except RuntimeError as error:  # it has waited for its own server to end
+        faults.append(str(error).partition(":")[0])
+    box = Daytona().create(CreateSandboxFromImageParams(image="swerex"))
+    try:  # what it would do next, whichever server gave the link
         RemoteRuntime(host=box.get_preview_link(8000), port=None, auth_token="token")
-        own_start = "works"
     except ValidationError as error:
-        own_start = f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}"
+        faults.append(f"{error.errors()[0]['loc'][0]}: {error.errors()[0]['msg']}")
     box.delete()
 
     deployment = Deployment(api_key=os.environ["DAYTONA_API_KEY"], image="swerex", runtime_timeout=120)
@@ -43,7 +48,7 @@ async def main():
     await deployment.runtime.run_in_session(BashAction(command="cd /usr && export A='名前 é'"))
     seen = await deployment.runtime.run_in_session(BashAction(command="echo $A $PWD"))
     await deployment.stop()
-    print(json.dumps({"own_start": own_start, "output": seen.output.strip(), "left": len(list(Daytona().list()))}))
+    print(json.dumps({"faults": faults, "output": seen.output.strip(), "left": len(list(Daytona().list()))}))
 
 
 # Not every system resolves the names below `localhost`, as a stack's DNS would.
