@@ -22,9 +22,10 @@ def isolated(platform, proxy):
         yield
 
 
-def test_the_common_calls_through_the_typescript_sdk(run):
+def test_the_common_calls_through_the_typescript_sdk(run, platform):
     program = HERE / "programs/daytona_calls.mjs"
-    assert json.loads(run("typescript", shutil.which("node"), program, ENVIRONMENTS / "typescript")) == {
+    trust = {"NODE_EXTRA_CA_CERTS": str(platform.cloud.state.ca_certificate)}
+    assert json.loads(run("typescript", shutil.which("node"), program, ENVIRONMENTS / "typescript", **trust)) == {
         "exec": [3, f"{AWKWARD} b\n/usr\n"],
         "code": "42\n",
         "followed": ["yes /usr\n", "é\n"],
@@ -53,9 +54,10 @@ def test_swe_rex_runs_a_shell_session_once_its_start_is_mended(run_program):
     assert seen["faults"] == ["Failed to start SWE Rex server", "host: Input should be a valid string"]
 
 
-def test_harbor_builds_a_tasks_dockerfile_and_solves_it(run, tmp_path):
-    # The SDK's S3 client refuses the local stack's plain HTTP, and sees only the variables that os.environ lacks.
-    (tmp_path / "sitecustomize.py").write_text("import os; os.putenv('AWS_ALLOW_HTTP', 'true')")
+def test_harbor_builds_a_tasks_dockerfile_and_solves_it(run, platform, tmp_path):
+    # The SDK hides all that is in os.environ from its S3 client.
+    trusted = str(platform.cloud.state.trust_bundle)
+    (tmp_path / "sitecustomize.py").write_text(f"import os; os.putenv('SSL_CERT_FILE', {trusted!r})")
     task = ["--path", HERE / "tasks/harbor", "--env", "daytona", "--agent", "oracle"]
     run("evals", "harbor", "run", *task, PYTHONPATH=str(tmp_path))
     [trial] = [json.loads(path.read_text()) for path in tmp_path.glob("jobs/*/*/result.json")]

@@ -113,7 +113,7 @@ def serve(
         # The second socket is in the VPC's namespace, for hosts and functions.
         listeners = [listener, socket.create_server(("", record.port), backlog=1024)]
         api = Api(cloud.account, cloud.invoke, Faults(state.faults), Access(state), record.token)
-        api.start(listeners)
+        api.start(listeners, certificates.server_context(state, "127.0.0.1"))
         if record.starts_hosts:
             resolver.start(state, VpcDns(cloud.account, api.extra_services))
         with ready, suppress(BrokenPipeError):

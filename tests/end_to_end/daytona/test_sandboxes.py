@@ -104,10 +104,11 @@ def test_a_workspace_made_with_one_sdk_is_used_with_the_other_and_traced(sync_da
     eventually(lambda: "traced 42" in httpx.get(trace, headers={"X-API-Key": os.environ["E2B_API_KEY"]}).text)
 
 
-def test_images_with_local_files(daytona, tmp_path, request):
-    # The SDK's S3 client refuses the local stack's plain HTTP, and hides from it all that is in os.environ.
-    os.putenv("AWS_ALLOW_HTTP", "true")
-    request.addfinalizer(lambda: os.unsetenv("AWS_ALLOW_HTTP"))
+def test_images_with_local_files(daytona, platform, tmp_path, monkeypatch, request):
+    # The SDK hides all that is in os.environ from its S3 client.
+    monkeypatch.delenv("SSL_CERT_FILE", raising=False)
+    os.putenv("SSL_CERT_FILE", str(platform.cloud.state.trust_bundle))
+    request.addfinalizer(lambda: os.unsetenv("SSL_CERT_FILE"))
     (tmp_path / "site/é").mkdir(parents=True)
     (tmp_path / "site/é/a b").write_text("in a folder")
     (tmp_path / "名前").write_text("alone")
@@ -135,7 +136,8 @@ def test_upload_credentials_reach_only_their_teams_folder(isolated, platform):
     bearer = {"Authorization": f"Bearer {os.environ['DAYTONA_API_KEY']}"}
     access = httpx.get(f"{os.environ['DAYTONA_API_URL']}/object-storage/push-access", headers=bearer).json()
     keys = access["accessKey"], access["secret"], access["sessionToken"], access["region"]
-    s3, bucket, own = boto3.Session(*keys).client("s3", endpoint_url=access["storageUrl"]), access["bucket"], "hash/a"
+    trusted, bucket, own = str(platform.cloud.state.trust_bundle), access["bucket"], "hash/a"
+    s3 = boto3.Session(*keys).client("s3", endpoint_url=access["storageUrl"], verify=trusted)
     s3.put_object(Bucket=bucket, Key=f"{access['organizationId']}/{own}", Body=b"")
     assert s3.list_objects_v2(Bucket=bucket, Prefix=f"{access['organizationId']}/hash/")["KeyCount"] == 1
     platform.iam.expect("-upload-")

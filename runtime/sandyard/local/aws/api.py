@@ -2,6 +2,7 @@
 
 import logging
 import socket
+import ssl
 import threading
 from collections.abc import Iterable
 from functools import partial
@@ -41,9 +42,9 @@ class Api:
         self.extra_services = ExtraServices(FirewallEndpoints)
         self._deduplicator = Deduplicator()
 
-    def start(self, listeners: list[socket.socket]) -> None:
+    def start(self, listeners: list[socket.socket], tls: ssl.SSLContext) -> None:
         for listener in listeners:
-            wsgi_server.start(self, listener)
+            wsgi_server.start(self, listener, tls)
         threading.Thread(target=self._preload, name="preload", daemon=True).start()
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Iterable[bytes]:

@@ -6,6 +6,7 @@ email's. Either costs several times what a fast path does.
 
 import io
 import socket
+import ssl
 import sys
 import tempfile
 import threading
@@ -27,6 +28,7 @@ Application = Callable[[dict[str, Any], Any], Iterable[bytes]]
 MAX_HEAD_BYTES = 256 * KIB
 MAX_BODY_BYTES = 5 * GIB
 _IN_MEMORY_BYTES = 32 * MIB
+_TLS_HANDSHAKE = b"\x16"
 _BAD_REQUEST = b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\nConnection: close\r\n\r\n"
 
 
@@ -38,8 +40,8 @@ class _BadRequestError(Exception):
     pass
 
 
-def start(application: Application, listener: socket.socket) -> None:
-    """Serve in the background, for as long as the process runs."""
+def start(application: Application, listener: socket.socket, tls: ssl.SSLContext | None = None) -> None:
+    """Serve in the background, for as long as the process runs. With `tls`, the port takes that too."""
 
     def keep_accepting() -> None:
         while True:
@@ -48,18 +50,23 @@ def start(application: Application, listener: socket.socket) -> None:
             except OSError:  # such as having no descriptor to spare
                 time.sleep(0.1)
             else:
-                threading.Thread(target=_serve, args=(application, connection, client), daemon=True).start()
+                threading.Thread(target=_accept, args=(application, connection, client, tls), daemon=True).start()
 
     listener.setblocking(True)
     threading.Thread(target=keep_accepting, name="api", daemon=True).start()
 
 
-def _serve(application: Application, connection: socket.socket, client: str) -> None:
-    with (
-        connection,
-        open(connection.fileno(), "rb", closefd=False) as incoming,
-        suppress(ConnectionError, TimeoutError),
-    ):
+def _accept(application: Application, connection: socket.socket, client: str, tls: ssl.SSLContext | None) -> None:
+    with connection, suppress(ConnectionError, TimeoutError, ssl.SSLError):
+        if tls and connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+            with tls.wrap_socket(connection, server_side=True) as secure:
+                _serve(application, secure, secure.makefile("rb"), client)
+        else:
+            _serve(application, connection, open(connection.fileno(), "rb", closefd=False), client)  # noqa: SIM115
+
+
+def _serve(application: Application, connection: socket.socket, incoming: io.BufferedReader, client: str) -> None:
+    with incoming:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # a host can vanish without a word
         address, port = connection.getsockname()

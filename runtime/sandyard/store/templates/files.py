@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import urlsplit
 
 from botocore.config import Config
 from botocore.exceptions import ClientError
@@ -48,8 +49,8 @@ class Uploads:
 
     @property
     def endpoint(self) -> str:
-        """S3's address in the stack's region, for a client that signs its own requests."""
-        return self._signer().meta.endpoint_url
+        """S3's address in the stack's region, for a client that signs its own requests. The bucket requires TLS."""
+        return f"https://{urlsplit(self._signer().meta.endpoint_url).netloc}"
 
     def url(self, key: str) -> str:
         """Return a URL to which anybody may PUT this one object. Only its host is signed, as clients' headers vary."""
