@@ -66,7 +66,7 @@ def time_bare(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> di
         microvm.load(jail)
         client.wait_until_ready(slot.agent_socket, SECONDS, interval=0.002)
         replied = time.perf_counter()
-        assert client.run(slot.agent_socket, ["true"]).exit_code == 0
+        assert client.run(slot.agent_socket, ["true"], timeout=SECONDS).exit_code == 0
         ran = time.perf_counter()
 
         change_memory(slot.agent_socket)
@@ -82,7 +82,7 @@ def time_driver(driver: FirecrackerDriver, image: ImageSpec, snapshot: Path) -> 
     began = time.perf_counter()
     assert driver.start("measured", image, None, snapshot)
     started = time.perf_counter()
-    assert client.run(driver.machine.agent_socket("measured"), ["true"]).exit_code == 0
+    assert client.run(driver.machine.agent_socket("measured"), ["true"], timeout=SECONDS).exit_code == 0
     seconds = {"driver_start": started - began, "driver_command": time.perf_counter() - began}
 
     wait_for_spare_slots()
@@ -124,7 +124,7 @@ def make_snapshot(driver: FirecrackerDriver, image: ImageSpec, disk: Path) -> Pa
     snapshot = disk / "booted"
     snapshot.mkdir()
     driver.start("first", image, None, disk)
-    client.run(driver.machine.agent_socket("first"), ["true"])
+    client.run(driver.machine.agent_socket("first"), ["true"], timeout=SECONDS)
     driver.capture("first", snapshot, memory=True, resume=False)
     driver.seal(snapshot)
     driver.stop("first")
