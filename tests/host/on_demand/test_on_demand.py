@@ -73,6 +73,8 @@ def tiny_disk(host, tree):
         (tree / name).mkdir(parents=True)
     for name in ("cat", "head", "mkdir", "seq", "setsid", "sh", "sha256sum", "sleep", "sync", "tee"):
         (tree / "bin" / name).symlink_to(MOUNT_POINT / "bin/busybox")
+    (tree / "bin/bash").write_text("#!/bin/sh\n")  # for the login shell of a start that is recorded
+    (tree / "bin/bash").chmod(0o755)
     (tree / "etc/passwd").write_text("root:x:0:0:root:/root:/bin/sh\n")
     (tree / "etc/group").write_text("root:x:0:\n")
     (tree / "shipped").write_bytes(SHIPPED)
@@ -92,6 +94,10 @@ def hosts(request, tmp_path_factory):
         here, there = (stack.enter_context(lab_on(store, kind, tmp_path_factory.mktemp("programs"))) for _ in range(2))
         here.call("driver.start", "first", spec, None, tiny_disk(here.host, tmp_path_factory.mktemp("tree")))
         here.call("pause", "first", IMAGE, None)
+        if kind != "container":  # as when an image's memory is saved
+            here.call("starter.start", "trial", spec, IMAGE, record=True)
+            wait_with_backoff(lambda: any(store.path(PACKS_PREFIX).glob("*/working-set")), "the image's working set")
+            here.call("driver.stop", "trial")
         yield Hosts(kind, store, here, there, spec)
 
 

@@ -171,11 +171,14 @@ def _wait_for_agent(jail: Jail, seconds: float, too_late: str) -> None:
 
 
 def _check(jail: Jail, deadline: float, too_late: str) -> None:
-    """Raise DriverError if the microVM has stopped or the deadline has passed."""
+    """Raise DriverError if the microVM has stopped or the deadline has passed.
+
+    A guest that starts on demand gets more time for as long as it keeps waiting for its download.
+    """
     if not jail.slot.cgroup.is_populated():
         jail.slot.log_if_stopped()
         raise DriverError(jail.slot.console.explain("the microVM stopped as it started"))
-    if time.monotonic() > deadline:
+    if time.monotonic() > deadline and not jail.slot.on_demand.has_waited(RESTORE_SECONDS):
         raise DriverError(jail.slot.console.explain(too_late))
 
 
