@@ -75,12 +75,7 @@ class Disks:
         self._cache = cache_in(folder / "cache", store)
         self.disk = make_disk(tree, folder / DISK, **options)
         self._count = 0
-        self.store(IMAGE, self.disk)
-
-    def store(self, snapshot_id, disk, parent=None):
-        with self._cache.draft(snapshot_id, parent) as draft:
-            run("cp", "--sparse=always", disk, draft / DISK)
-        self._cache.upload(snapshot_id)
+        store_disk(self._cache, IMAGE, self.disk)
 
     def checkpoint(self, *commands, parent=IMAGE):
         """Edit the disk with debugfs, and return the id of a checkpoint of it."""
@@ -97,13 +92,23 @@ class Disks:
         return self._checkpoint_of(self.disk, IMAGE), tree
 
     def changes(self, checkpoint, **options):
-        with ThreadPoolExecutor(4) as pool:
-            return list(find_changes(self._store, comparison_of(checkpoint, **options), pool)[1])
+        return changes_of(self._store, checkpoint, **options)
 
     def _checkpoint_of(self, disk, parent):
         self._count += 1
-        self.store(snapshot_of(checkpoint := f"snap-{self._count:020}"), disk, parent)
+        store_disk(self._cache, snapshot_of(checkpoint := f"snap-{self._count:020}"), disk, parent)
         return checkpoint
+
+
+def store_disk(cache, snapshot_id, disk, parent=None):
+    with cache.draft(snapshot_id, parent) as draft:
+        run("cp", "--reflink=auto", disk, draft / DISK)
+    cache.upload(snapshot_id)
+
+
+def changes_of(store, checkpoint, **options):
+    with ThreadPoolExecutor(4) as pool:
+        return list(find_changes(store, comparison_of(checkpoint, **options), pool)[1])
 
 
 def comparison_of(checkpoint, **options):

@@ -36,7 +36,7 @@ class Api:
     def __init__(self, http: httpx.Client) -> None:
         self._http = http
 
-    def get(self, path: str, **parameters: Any) -> httpx.Response:
+    def get(self, path: str, /, **parameters: Any) -> httpx.Response:
         """Return the reply to a GET, asking again when the API says to. Parameters that are None are left out."""
         given = {name: value for name, value in parameters.items() if value is not None}
         for _ in range(_ATTEMPTS - 1):
@@ -45,7 +45,7 @@ class Api:
             time.sleep(int(wait))
         return _checked(self._send(path, given))
 
-    def items(self, path: str, **parameters: Any) -> Iterator[Any]:
+    def items(self, path: str, /, **parameters: Any) -> Iterator[Any]:
         """Yield the entries of a list, fetching each page when it is reached."""
         token = None
         while True:

@@ -5,13 +5,15 @@ import time
 
 import pytest
 from e2b import RateLimitException, Sandbox
+from typer.testing import CliRunner
 
+from sandyard.cli.main import app
 from sandyard.scheduler import changes as changes_function
 from sandyard.scheduler.cleanup.retention import GRACE_SECONDS, Retention
 from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.store.changes import Page, Reports
 from sandyard.store.workspaces.checkpoints import Checkpoint, snapshot_of
-from tests.support.control_plane.platform import make_settings, publish
+from tests.support.control_plane.platform import make_settings, publish, serve_api_to_sdk
 from tests.support.disks import Disks, write_tree
 from tests.support.host.snapshots import cache_in, read
 from tests.support.waiting import eventually
@@ -194,3 +196,11 @@ def test_a_function_that_keeps_failing_is_not_started_for_ever(store, call, snap
         store.changes_function, "start", lambda _, job: store.leases.release(job.comparison.lease, job.holder)
     )
     assert call("GET", f"/sandboxes/{snapshot}/changes")[0] == 500
+
+
+def test_the_command_prints_every_page_with_a_key_alone(store, snapshot, monkeypatch):
+    with serve_api_to_sdk(store, monkeypatch):
+        patch, names = (CliRunner().invoke(app, ["diff", snapshot, "/app", *more]) for more in ([], ["--names"]))
+    assert (patch.exception, names.exception) == (None, None)
+    assert (patch.stdout.count("new file mode"), patch.stdout.endswith("+++ b/4\n@@ -0,0 +1 @@\n+4\n")) == (5, True)
+    assert names.stdout.splitlines() == [f"added    /app/{number}" for number in range(5)]
