@@ -40,7 +40,7 @@ export function changesTab({ watched, signal }) {
     ),
     select("Since", "since", [
       ["image", "The image"],
-      ["start", "This run's start"],
+      ["start", "Its start"],
     ]),
     h("button", {}, "Compare"),
   );
