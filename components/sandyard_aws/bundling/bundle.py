@@ -61,7 +61,7 @@ LAMBDA_TARGET = Target("3.13", "aarch64")
 LAMBDA = Contents(
     "lambda",
     ("sandyard.scheduler.api", "sandyard.scheduler.tick", "sandyard.scheduler.changes"),
-    ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm"),
+    ("autoscaling", "dynamodb", "ec2", "lambda", "s3", "ssm", "sts"),
     has_xterm=True,
 )
 HOST = Contents(
@@ -70,7 +70,7 @@ HOST = Contents(
         *(f"sandyard.{process.name}.__main__" for process in HOST_PROCESSES),
         *("sandyard.host.on_demand.server", "sandyard.host.snapshot_cache.__main__"),  # which the agent starts
     ),
-    ("dynamodb", "lambda", "logs", "s3", "secretsmanager"),
+    ("dynamodb", "lambda", "logs", "s3", "secretsmanager", "sts"),
     copied=("sandyard.guest",),
 )
 
