@@ -77,6 +77,8 @@ class Scheduler(Component):
     """The schedule that invokes the tick. Created by `start`."""
     tick_invoke_config: aws.lambda_.FunctionEventInvokeConfig
     """The setting that stops Lambda from retrying a tick."""
+    changes_invoke_config: aws.lambda_.FunctionEventInvokeConfig
+    """The setting that stops Lambda from retrying a comparison."""
 
     def __init__(self, name: str, args: SchedulerArgs, opts: pulumi.ResourceOptions | None = None) -> None:
         super().__init__("Scheduler", name, args, opts)
@@ -101,13 +103,7 @@ class Scheduler(Component):
         self.api = self._function("api", self.api_role, memory_mb=1769, timeout=60, variables=for_console)
         self.tick = self._function("tick", self.tick_role, memory_mb=1024, timeout=120, variables={})
         # A tick that failed or waited is not worth running: the next one sees all that it would have.
-        self.tick_invoke_config = aws.lambda_.FunctionEventInvokeConfig(
-            f"{name}-tick",
-            function_name=self.tick.name,
-            maximum_retry_attempts=0,
-            maximum_event_age_in_seconds=60,
-            opts=self.child(),
-        )
+        self.tick_invoke_config = self._no_retries("tick", self.tick)
         indexes = allow(["dynamodb:Query"], [self._index(index) for index in table.INDEXES])
         items = allow([*USE_TABLE, "dynamodb:BatchWriteItem", "dynamodb:DeleteItem"], [self.table.arn])
         for role in (self.api_role, self.tick_role):
@@ -173,6 +169,16 @@ class Scheduler(Component):
             allow(["dynamodb:Query"], [self._index(table.HOST_INDEX)]),
         )
 
+    def _no_retries(self, purpose: str, function: aws.lambda_.Function) -> aws.lambda_.FunctionEventInvokeConfig:
+        """Have Lambda drop an asynchronous invocation that has failed, or has waited for a minute."""
+        return aws.lambda_.FunctionEventInvokeConfig(
+            f"{self.name}-{purpose}",
+            function_name=function.name,
+            maximum_retry_attempts=0,
+            maximum_event_age_in_seconds=60,
+            opts=self.child(),
+        )
+
     def _add_changes_function(self) -> None:
         """Create the function that parses guests' disks. Of the table it may touch only its own leases."""
         self.changes_role = service_role(self, "changes", "lambda")
@@ -180,6 +186,8 @@ class Scheduler(Component):
         self.changes = self._function(
             "changes", self.changes_role, memory_mb=3008, timeout=FUNCTION_SECONDS, variables={}
         )
+        # A retry would run after its lease has ended, and so outside its team's limit.
+        self.changes_invoke_config = self._no_retries("changes", self.changes)
         leases = allow(["dynamodb:UpdateItem"], [self.table.arn], within_partitions([f"lease#{LEASE_PREFIX}*"]))
         grant(self, self.changes_role, "release-leases", leases)
         grant_key(self, self.changes_role, "dynamodb")

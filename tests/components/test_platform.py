@@ -44,8 +44,12 @@ def test_the_tick_runs_every_minute_and_is_never_retried(prod):
     assert (schedule["scheduleExpression"], schedule["flexibleTimeWindow"]) == ("rate(1 minute)", {"mode": "OFF"})
     assert schedule["target"]["arn"] == prod.one("Function", "sandyard-tick").arn
     assert schedule["target"]["retryPolicy"]["maximumRetryAttempts"] == 0
-    assert prod.one("FunctionEventInvokeConfig")["maximumRetryAttempts"] == 0
+    assert prod.one("FunctionEventInvokeConfig", "sandyard-tick")["maximumRetryAttempts"] == 0
     assert "scheduler.amazonaws.com" in prod.one("Role", "sandyard-schedule")["assumeRolePolicy"]
+
+
+def test_a_comparison_of_disks_is_never_retried(prod):
+    assert prod.one("FunctionEventInvokeConfig", "sandyard-changes")["maximumRetryAttempts"] == 0
 
 
 def test_the_table_has_the_shape_that_the_store_expects(prod):

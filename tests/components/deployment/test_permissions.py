@@ -195,6 +195,12 @@ def test_the_hosts_role_leaves_the_room_that_preview_promises_to_secrets(prod):
     assert len("".join(others).replace(" ", "")) + MAX_SECRET_ARN_CHARACTERS < 10_240
 
 
+def test_every_roles_inline_policies_are_within_iams_limit(prod):
+    for each in prod.all("Role"):
+        policies = [policy["policy"] for policy in prod.all("RolePolicy") if policy["role"] == each.outputs["name"]]
+        assert len("".join(policies).replace(" ", "")) < 10_240, each.name
+
+
 @pytest.mark.parametrize("user", [DEPLOYER, OPERATOR])
 def test_the_published_policies_fit_iam_and_scope_only_actions_that_take_a_resource(user):
     policies = published_policies(user)
