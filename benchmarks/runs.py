@@ -37,7 +37,7 @@ def _client(store: Store) -> Callable[[str], str]:
     api, key = Api(store), {"X-API-Key": store.api_keys.create("red", "bench", 0)}
 
     def get(target: str) -> str:
-        reply = api.resolver.resolve(alb_event("GET", target, key), None)
+        reply = api.resolver.resolve(alb_event("GET", target, key), mock.Mock())
         assert reply["statusCode"] == 200, reply["body"]
         return str(reply["body"])
 

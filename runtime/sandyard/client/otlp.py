@@ -3,9 +3,9 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from typing import IO, Any
 
-from boltons.iterutils import chunked_iter
 from opentelemetry.exporter.otlp.json.file.trace_exporter import FileSpanExporter
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan
@@ -40,7 +40,8 @@ _CONVENTIONS = {
 def write_spans(events: Sequence[Event], stream: IO[str]) -> None:
     """Write a trace in OTLP's file format, in which each line is the JSON of one export request."""
     exporter = FileSpanExporter(stream=stream)
-    for batch in chunked_iter(_spans(events), _SPANS_A_LINE):
+    spans = _spans(events)
+    while batch := list(islice(spans, _SPANS_A_LINE)):
         if exporter.export(batch) != SpanExportResult.SUCCESS:
             raise CliError("the spans could not be written")
 

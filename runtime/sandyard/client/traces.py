@@ -38,7 +38,8 @@ def read_with_stack(store: Store, workspace_id: str) -> Trace:
 
 def read_with_key(api: Api, workspace_id: str) -> Trace:
     """Read a trace of the key's team through the API, and wait as `read_with_stack` does."""
-    record, pages, lines = read_record(api, workspace_id), TracePages(api, workspace_id), []
+    record, pages = read_record(api, workspace_id), TracePages(api, workspace_id)
+    lines: list[bytes] = []
 
     def catch_up() -> list[bytes]:
         lines.extend(pages.new_lines())

@@ -93,7 +93,8 @@ class ImageRoutes(Routes):
         """List the stack's images that the team may use, each with its builds."""
         team, first = self.caller().team, self.query(ImageQuery).next_token
         settings, releases = self.store.settings.current(), self.store.releases.all()
-        page, size = [], 0
+        page: list[object] = []
+        size = 0
         for name in sorted(name for name in settings.teams[team].images if name >= first):
             release = releases.get(name) or Release(image=name)
             serving = release.serving(time.time())

@@ -120,7 +120,8 @@ class RunRoutes(Routes):
         runs, next_token = self.store.runs.page(
             team, query.filter, query.limit, oldest_first=query.order == "asc", beyond=query.next_token
         )
-        page, size = [], 0
+        page: list[object] = []
+        size = 0
         for run in runs:
             entry = RunReply.of(run).as_json()
             if (size := size + len(json.dumps(entry))) > MAX_PAGE_BYTES:

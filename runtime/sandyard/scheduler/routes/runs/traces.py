@@ -113,7 +113,8 @@ def _trace_reply(reader: TraceReader, query: TraceQuery) -> Reply:
 def _fill(found: Iterator[Placed], limit: int) -> _Page:
     """Take as many events as fit in a page."""
     taken: list[Placed] = []
-    lines, bytes_left = [], MAX_PAGE_BYTES
+    lines: list[str] = []
+    bytes_left = MAX_PAGE_BYTES
     for event, has_time in with_time_left(found):
         size = len(json.dumps(line := _as_text(event.data)))
         if size > MAX_EVENT_BYTES:
