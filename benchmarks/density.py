@@ -31,13 +31,14 @@ def run() -> dict[str, Any]:
         _use_one_host_and_no_pool(fleet)
         host = LocalHost(stack, stack.hosts()[0].id)
         with bounded_memory(stack, host, HOST_MEMORY) as cgroup:
-            boxes = _create_until_full()
+            boxes = _create_until_full(host)
             held_mib = memory_use(cgroup).held / len(boxes) / MIB
             assert all(box.commands.run("echo alive").stdout == "alive\n" for box in boxes)
             records = [fleet.record(box) for box in boxes]
             assert all((each.host, each.generation, each.restart) == (host.id, 0, None) for each in records)
     finally:
         fleet.kill_all()
+        fleet.ticking_until(lambda: not any(each.claimed for each in stack.hosts()))
         fleet.restore()
     ratio = len(boxes) / (HOST_MEMORY / SIZE)
     print(
@@ -58,12 +59,13 @@ def _use_one_host_and_no_pool(fleet: Any) -> None:
     fleet.ticking_until(lambda: [(host.overcommit > 1, host.used_slots) for host in fleet.stack.hosts()] == [(True, 0)])
 
 
-def _create_until_full() -> list[Sandbox]:
+def _create_until_full(host: Any) -> list[Sandbox]:
+    """Create only while the host has room, since a refusal would grow the fleet once its settings are restored."""
     boxes: list[Sandbox] = []
     began = admitted_at = time.monotonic()
     while time.monotonic() < min(began + _LONGEST_SECONDS, admitted_at + YOUNG_SECONDS + 15):
-        with suppress(RateLimitException):
-            while True:
+        with suppress(RateLimitException):  # its report may change between the two
+            while host.record.capacity.free_mib >= SIZE // MIB:
                 boxes.append(Sandbox.create("base", memory_mb=SIZE // MIB, timeout=3600, retries=0))
                 boxes[-1].commands.run("true")
                 admitted_at = time.monotonic()
