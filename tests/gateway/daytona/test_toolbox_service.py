@@ -13,6 +13,9 @@ from sandyard.gateway.daytona.routes import ROUTES
 from sandyard.gateway.operations import collecting
 from sandyard.spec.runtime.daytona import PREVIEW_PATH, TOOLBOX_PATH, toolbox_signature
 from sandyard.store.teams.api_keys import hash_key
+from tests.support.control_plane.platform import make_settings
+from tests.support.host.gateways import running_gateways
+from tests.support.host.traces import TracedHost
 from tests.support.waiting import eventually
 
 KEY = "the-key"
@@ -80,6 +83,23 @@ def test_a_session_goes_on_through_any_gateway_and_outlives_what_its_commands_do
     eventually(lambda: direct("GET", f"/process/session/s/command/{killed}").json().get("exitCode") == 137)
     ran = run(relayed, f"echo $a $# $(umask) {'x' * 200_000} | cut -c-10; echo $unset")
     assert (ran["stdout"], "unbound" in ran["stderr"]) == ("1 0 0027 x\n", True)
+
+
+def test_the_trace_masks_a_callers_variables_and_not_the_toolboxs_own(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(sessions, "FOLDER", str(tmp_path))
+    with running_gateways(tmp_path, make_settings()) as gateways:
+        host = TracedHost(gateways.owner, store)
+        record = host.begin(gateways.add(env={"HOME": "/"}))
+        post = partial(toolbox(gateways, record), "POST")
+        post("/process/session", json={"sessionId": "s"})
+        post("/process/session/s/exec", json={"command": "true"})
+        post("/git/commit", json={"path": str(tmp_path), "message": "m", "author": "An Author", "email": "a@a.example"})
+        post("/process/execute", json={"command": "true", "envs": {"KEY": "from-a-command"}})
+        host.round()
+        session, commit, command = (event["env"] for event in host.events(record, "command"))
+    assert session["SANDYARD_SESSION"] == f"{tmp_path}/73/"
+    assert (commit["GIT_AUTHOR_NAME"], commit["GIT_COMMITTER_EMAIL"]) == ("An Author", "a@a.example")
+    assert command == {"KEY": "[masked:KEY]"}
 
 
 def test_without_a_domain_a_preview_link_takes_its_token_in_a_header_only(gateways, record, via, tmp_path):

@@ -11,6 +11,7 @@ from sandyard.gateway.daytona.git_command import git
 
 # A branch, a remote, a commit or a URL. With a leading dash, git would read it as an option.
 Name = Annotated[str, Field(pattern=r"^[^-\x00][^\x00]*$", max_length=4096)]
+PERSON_VARIABLES = ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL")
 
 _STATUSES = {"?": "Untracked", "M": "Modified", "T": "Modified", "A": "Added", "D": "Deleted", "R": "Renamed"}
 _STATUSES |= {"C": "Copied", "U": "Updated but unmerged"}
@@ -73,8 +74,7 @@ async def add(call: Call) -> None:
 
 async def commit(call: Call) -> dict[str, str]:
     body = await call.body(_Commit)
-    person = {"NAME": body.author, "EMAIL": body.email}
-    env = {f"GIT_{role}_{part}": value for role in ("AUTHOR", "COMMITTER") for part, value in person.items()}
+    env = {name: body.email if name.endswith("EMAIL") else body.author for name in PERSON_VARIABLES}
     await git(call, body.path, "commit", *flags(allow_empty=body.allow_empty), f"--message={body.message}", env=env)
     return {"hash": (await git(call, body.path, "rev-parse", "HEAD")).strip()}
 

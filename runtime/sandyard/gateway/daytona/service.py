@@ -7,7 +7,9 @@ from aiohttp import web
 from sandyard.gateway.agent import Agent
 from sandyard.gateway.daytona import call
 from sandyard.gateway.daytona.errors import about_file
+from sandyard.gateway.daytona.git import PERSON_VARIABLES
 from sandyard.gateway.daytona.routes import find_handler
+from sandyard.gateway.daytona.session_scripts import AFTER_VARIABLE, SESSION_VARIABLE
 from sandyard.gateway.errors import RefusalError, workspace_not_found
 from sandyard.gateway.operations.admitted_request import AdmittedRequest
 from sandyard.gateway.operations.collecting import Collector
@@ -22,6 +24,8 @@ from sandyard.store.teams.api_keys import hash_key
 from sandyard.store.traces.feed import TraceFeed
 
 _ARRIVED_AT = web.RequestKey("toolbox_arrived_at", float)
+# The toolbox sets these itself, and they hold no secret. A trace can mask only so many values, and sessions are many.
+_PLAIN_ENV = (SESSION_VARIABLE, AFTER_VARIABLE, *PERSON_VARIABLES)
 
 
 class ToolboxService:
@@ -46,7 +50,7 @@ class ToolboxService:
 
     async def serve(self, request: web.Request, authorization: Authorization, agent: Agent) -> web.StreamResponse:
         workspace, settings, (_, path) = authorization.workspace, await self._cache.settings(), toolbox_path(request)
-        trace = TraceRecorder(self._feed, workspace, settings.plain_env)
+        trace = TraceRecorder(self._feed, workspace, [*settings.plain_env, *_PLAIN_ENV])
         admitted = AdmittedRequest(request, request[_ARRIVED_AT], workspace, settings, agent, trace)
         collector = Collector(admitted)
         try:
