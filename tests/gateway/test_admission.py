@@ -10,7 +10,7 @@ from botocore.exceptions import EndpointConnectionError
 from sandyard.gateway import ready_waiter, server
 from sandyard.guest import protocol
 from sandyard.spec.runtime.host import GATEWAY_HEALTH_PATH
-from sandyard.store.workspaces.model import Workspace
+from sandyard.store.workspaces.model import Capture, Workspace
 from sandyard.store.workspaces.requests import RequestFiles
 from tests.support.host.gateways import SH
 from tests.support.host.guest_agent import running_agent
@@ -109,6 +109,13 @@ def test_a_request_and_the_pause_of_an_idle_workspace_each_see_the_other(gateway
         requests.unmark(record.id)
         assert result.result().stdout == "up\n"
     eventually(lambda: asked_at - 1 < requests.last_request_at(record.id) < time.time() - 0.05)
+
+
+def test_a_request_waits_for_a_forks_checkpoint_and_not_for_one_that_is_only_compared(gateways, monkeypatch):
+    forking, compared = (gateways.add(capture=Capture(kind="fork", is_for_changes=each)) for each in (False, True))
+    assert gateways.sandbox(compared).commands.run("echo up", **SH).stdout == "up\n"
+    monkeypatch.setattr(ready_waiter, "MAX_WAIT_SECONDS", 0.1)
+    assert gateways.http.get(f"{gateways.url()}/files?path=/", headers=gateways.headers(forking)).status_code == 503
 
 
 def test_only_a_request_with_a_token_wakes_a_workspace(gateways):

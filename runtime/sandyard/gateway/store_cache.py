@@ -29,7 +29,8 @@ def is_running(workspace: Workspace) -> bool:
 
     None may during a snapshot or a fork, whose caller may already have been told that it was taken.
     """
-    return workspace.state == "running" and not workspace.capture and workspace.is_live(time.time())
+    is_being_copied = workspace.capture is not None and not workspace.capture.is_for_changes
+    return workspace.state == "running" and not is_being_copied and workspace.is_live(time.time())
 
 
 def is_served(workspace: Workspace) -> bool:
