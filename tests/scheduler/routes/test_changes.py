@@ -154,6 +154,12 @@ def test_a_bad_time_to_keep_the_disk_is_refused(call, value):
     assert (status, "sandyard.keep_disk" in content["message"]) == (400, True)
 
 
+def test_one_forks_bad_time_to_keep_the_disk_leaves_no_other_fork_behind(store, box, call):
+    forks = {"count": 2, "metadata": [KEEP, {"sandyard.keep_disk": "yes"}]}
+    assert call("POST", f"/sandboxes/{box.sandbox_id}/fork", forks)[0] == 400
+    assert [each.id for each in store.workspaces.of_team("red")] == [box.sandbox_id]
+
+
 @pytest.fixture
 def snapshot(store, tmp_path, monkeypatch):
     """The id of a snapshot of a real disk with five new files, which the real function compares, three to a page."""

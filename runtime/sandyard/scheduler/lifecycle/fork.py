@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from sandyard.scheduler.errors import ApiError
 from sandyard.scheduler.lifecycle.checkpoints import take_checkpoint
 from sandyard.scheduler.lifecycle.deadline import Deadline
-from sandyard.scheduler.placement.admission import Admission, deadline_for, new_claim
+from sandyard.scheduler.placement.admission import Admission, new_claim
 from sandyard.scheduler.placement.catalog import source_of_checkpoint
 from sandyard.scheduler.placement.create import Placement
 from sandyard.store.connect import STORE_ERRORS, Store
@@ -30,9 +30,8 @@ def fork(
 
     Return each fork, or the error that prevented it.
     """
-    now = time.time()
-    # Refuse a timeout that is too long before the checkpoint is taken.
-    deadline_for(store.settings.current().teams[caller.team], now, now, timeout, is_exact=True)
+    for own in metadata:  # refuse a bad timeout or option before the checkpoint is taken, and before any fork is made
+        new_claim(caller, store.settings.current(), timeout, time.time(), metadata=own)
 
     capture = Capture(kind="fork")
     parent, checkpoint = take_checkpoint(store, workspace_id, caller.team, capture, Deadline(), may_promise=True)
