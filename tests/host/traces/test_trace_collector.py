@@ -18,7 +18,7 @@ from sandyard.store.traces import secrets as trace_secrets
 from sandyard.store.traces import segments
 from sandyard.store.traces.bucket import Traces
 from sandyard.store.traces.denials import Denial
-from tests.support.host.gateways import make_machine
+from tests.support.host.gateways import make_machine, make_record
 from tests.support.host.traces import TracedHost, encoded
 
 pytestmark = pytest.mark.slow
@@ -152,6 +152,13 @@ def test_a_commands_variables_stay_masked_in_a_fork_of_a_fork_on_another_host(ho
     other.gateway.emit(fork.id, "command_exit", {"stdout_base64": encoded(f"{LATER} {parent.token}".encode())})
     other.round()
     assert other.events(fork, "command_exit") == [{"stdout": "[masked:B] [masked:access-token]"}]
+
+
+def test_the_final_disk_of_a_fork_that_was_never_seen_running_has_its_secrets(host, store):
+    ended = make_record(host.machine, state="ended", source="snap-1", env={"KEY": SECRET})
+    host.collector.begin_late(ended)
+    host.collector.upload_secrets(ended, "snap-2")
+    assert (SECRET, "KEY") in trace_secrets.TraceSecrets(store).get("snap-2").values
 
 
 def test_no_content_is_kept_after_a_checkpoint_that_could_not_hold_every_value(host, monkeypatch):

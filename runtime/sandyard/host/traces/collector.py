@@ -107,6 +107,13 @@ class TraceCollector:
         elif workspace.state == "paused" and chain_name(workspace.id, workspace.generation) in self._begun:
             self.end(workspace)  # its resume failed, or the agent died before it said that it had paused
 
+    def begin_late(self, workspace: Workspace) -> None:
+        """Open the trace of a workspace that ended before `begin` could. Safe to repeat."""
+        is_begun = chain_name(workspace.id, workspace.generation) in self._begun
+        # One that has paused was seen, and its chain is closed: however long ago, it must not be opened again.
+        if not is_begun and workspace.token and not workspace.has_paused:
+            self._begin(workspace, self._store.settings.current())
+
     def end(self, workspace: Workspace) -> None:
         """Close a workspace's trace. Safe to repeat.
 
@@ -115,9 +122,7 @@ class TraceCollector:
         if workspace.team is None:
             return
         name = chain_name(workspace.id, workspace.generation)
-        # One that has paused was seen, and its chain is closed: however long ago, it must not be opened again.
-        if name not in self._begun and workspace.token and not workspace.has_paused:
-            self._begin(workspace, self._store.settings.current())  # it ended before its claim was seen
+        self.begin_late(workspace)
         with self._lock:
             if name in self._begun:
                 self._note_network(workspace, name)

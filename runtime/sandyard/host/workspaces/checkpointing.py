@@ -96,8 +96,7 @@ class CheckpointHandler:
             self.store.workspaces.stop_keeping_disk(record.id, describe(error)[-2000:])
             raise
         self.store.checkpoints.add(self._checkpoint_record(record, capture))
-        # If it ended before its claim was seen, the trace has yet to learn its secrets.
-        self.traces.begin(record.model_copy(update={"state": "starting"}), self.store.settings.current())
+        self.traces.begin_late(record)  # or the trace may have yet to learn its secrets
         self.traces.note_secrets(record, capture.id)
         self.store.workspaces.note_final_disk(record.id, capture.id)
 
