@@ -56,10 +56,10 @@ def _serve_rounds() -> None:
         began = time.perf_counter()
         if name.strip() == "e2b":
             box = Sandbox.create("base")
-            said, end = box.commands.run("echo ready").stdout, partial(box.kill)
+            said, end = box.commands.run("echo ready").stdout, partial[object](box.kill)
         else:
             sandbox = daytona.create(CreateSandboxFromSnapshotParams(snapshot="base"))
-            said, end = sandbox.process.exec("echo ready").result, partial[Any](sandbox.delete)
+            said, end = sandbox.process.exec("echo ready").result, partial[object](sandbox.delete)
         took = time.perf_counter() - began
         assert said == "ready\n"
         end()
