@@ -13,7 +13,7 @@ from sandyard.spec.runtime.settings import TeamSettings
 from sandyard.store.hosts.model import SILENT_AFTER_SECONDS, HostReport
 from sandyard.store.teams.quotas import PERMITS_PER_SHARD, PermitHolder, Quota
 from sandyard.store.workspaces.checkpoints import Checkpoint
-from sandyard.store.workspaces.model import new_workspace, new_workspace_id
+from sandyard.store.workspaces.model import Capture, new_workspace, new_workspace_id
 from tests.support.control_plane.platform import make_settings, publish
 from tests.support.control_plane.records import add_workspace, claim_for, ready_host, released
 
@@ -56,6 +56,17 @@ def test_a_quota_of_nothing(store, call):
     limit(store, max_running=0)
     add_workspace(store, ready_host(store))
     assert call("POST", "/sandboxes", BASE)[1]["message"] == "over quota: team red may have 0 running workspaces"
+
+
+def test_freeing_permits_does_not_end_a_timed_out_workspace_in_the_middle_of_a_snapshot(store):
+    host, shard, later = ready_host(store), Quota("red", "running", 2).shards[0], time.time() + 10**6
+    plain, saving = (add_workspace(store, host, claim_for()) for _ in range(2))
+    assert store.pauses.ask(store.workspaces.mark_running(saving, None), Capture(kind="snapshot"), time.time())
+    holders = [PermitHolder(each.id) for each in (plain, saving)]
+    for holder in holders:
+        store.hosts._table.write(shard.take(holder))
+    store.quotas.clear(shard, {holder.name for holder in holders}, later)
+    assert [store.workspaces.get(each.id).state for each in (plain, saving)] == ["ended", "running"]
 
 
 def test_the_tick_frees_the_permits_of_a_quota_too_large_for_a_request_to_clear(store):

@@ -121,7 +121,8 @@ class Quotas:
         for record in list(records.values()):
             if record.is_asleep:
                 records[record.id] = self._pauses.time_out_asleep(record, now) or record
-            elif record.state != "ended" and not record.exists(now):  # until it has ended, an extension may yet land
+            # Until it has ended, an extension may yet land. Its host ends it after any snapshot that was promised.
+            elif record.state != "ended" and not record.exists(now) and not record.capture:
                 records[record.id] = self._workspaces.expire(record, now) or record
         left = {each.name for each in holders if not _needs_permit(each, records.get(each.workspace), shard.kind, now)}
         if left:
