@@ -28,6 +28,13 @@ def red(as_team):
     return as_team("red")
 
 
+def test_the_label_that_keeps_a_disk_cannot_be_changed_after_create(host, red):
+    path = f"PUT /sandbox/{red('POST /sandbox', {})[1]['id']}/labels"
+    status, body = red(path, {"labels": {"sandyard.keep_disk": "true"}})
+    assert (status, "fixed at create" in body["message"]) == (400, True)
+    assert red(path, {"labels": {"other": "true"}})[0] == 200
+
+
 def test_another_teams_sandbox_is_a_404_on_every_route(host, store, red, as_team):
     running, waiting = red("POST /sandbox", {"name": "mine"})[1], red("POST /sandbox", IMAGE)[1]
     app = Api(store).resolver

@@ -16,6 +16,7 @@ from sandyard.scheduler.routes.daytona.requests import MAX_MINUTES, Labels, Netw
 from sandyard.spec.egress.restriction import NetworkRestriction
 from sandyard.spec.runtime.settings import FOREVER, PlatformSettings
 from sandyard.store.teams.api_keys import ApiKey
+from sandyard.store.workspaces.final_disks import KEEP_DISK
 from sandyard.store.workspaces.model import Workspace
 
 
@@ -55,7 +56,10 @@ class OptionRoutes(DaytonaRoutes):
 
     def _set_labels(self, sandbox: str) -> Reply:
         caller, labels = self.caller(), self.body(Labels).labels
-        self._set(caller, self.find_created(caller, sandbox), metadata=labels)
+        workspace = self.find_created(caller, sandbox)
+        if labels.get(KEEP_DISK) != workspace.metadata.get(KEEP_DISK):
+            raise ApiError(400, f"the label {KEEP_DISK} is fixed at create; to keep files later, take a snapshot")
+        self._set(caller, workspace, metadata=labels)
         return reply(200, {"labels": labels})
 
     def _set_auto_stop(self, sandbox: str, minutes: str) -> Reply:
