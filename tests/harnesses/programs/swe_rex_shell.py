@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import os
 import socket
 
@@ -48,6 +49,7 @@ async def main():
     await deployment.runtime.run_in_session(BashAction(command="cd /usr && export A='名前 é'"))
     seen = await deployment.runtime.run_in_session(BashAction(command="echo $A $PWD"))
     await deployment.stop()
+    Daytona().snapshot.delete("swerex")
     print(json.dumps({"faults": faults, "output": seen.output.strip(), "left": len(list(Daytona().list()))}))
 
 
@@ -56,4 +58,5 @@ resolve = socket.getaddrinfo
 socket.getaddrinfo = lambda host, *more, **options: resolve(
     "127.0.0.1" if str(host).endswith(".localhost") else host, *more, **options
 )
+logging.disable(logging.INFO)  # it logs to stdout, also after the result
 asyncio.run(main())
