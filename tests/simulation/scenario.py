@@ -35,6 +35,7 @@ GENTLER = {
 # Writes that only one kind of fault leads to. A seed in which they are slow has more of that fault.
 FAVOURED_FAULTS = {
     "Pauses.roll_back": "_disk_loss",
+    "Pauses.set_deadline_while_moving": "_changes_during_a_move",
     "Workspaces.fail": "_disk_loss",
     "Workspaces.note_restart": "_workspace_crash",
 }
@@ -126,6 +127,19 @@ class Faults:
             world.store.hosts.set_scheduled_event(machine.id, SPOT_INTERRUPTION, world.clock.now + seconds)
         world.clock.sleep(seconds)
         self._power_cut(machine)
+
+    def _changes_during_a_move(self, machine):
+        """A host is evacuated. The owner of each workspace that moves changes its timeout, and then kills it."""
+        world, waiting = self._world, sorted(machine.running)
+        world.clock.spawn(partial(self._spot_interruption, machine), Process("operator"))
+        for _ in range(40):
+            for record in filter(None, [world.dynamo.peek(f"workspace#{name}") for name in waiting]):
+                if record.get("is_moving"):
+                    waiting.remove(record["id"])
+                    call, path = partial(world.functions.call, record["team"]), f"/sandboxes/{record['id']}"
+                    world.clock.spawn(partial(call, "POST", f"{path}/timeout", {"timeout": 100}), Process("operator"))
+                    world.clock.spawn(partial(call, "DELETE", path), Process("operator"), 0.2)
+            world.clock.sleep(0.25)
 
     def _agent_crash(self, machine):
         machine.agent.is_dead = True
