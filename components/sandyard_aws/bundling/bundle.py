@@ -70,7 +70,7 @@ HOST = Contents(
         *(f"sandyard.{process.name}.__main__" for process in HOST_PROCESSES),
         *("sandyard.host.on_demand.server", "sandyard.host.snapshot_cache.__main__"),  # which the agent starts
     ),
-    ("dynamodb", "lambda", "logs", "s3", "secretsmanager", "sts"),
+    ("dynamodb", "lambda", "logs", "s3", "secretsmanager"),
     copied=("sandyard.guest",),
 )
 

@@ -90,8 +90,8 @@ def test_a_bundle_keeps_the_model_of_every_service_that_its_code_calls(contents)
     code = "".join(content.decode() for name, content in sources(contents).items() if name.endswith(".py"))
     called = set(re.findall(r'\.client\(\s*"([a-z0-9-]+)"', code))
     assert "dynamodb" in called
-    # The store has a module for secrets, which no Lambda function uses.
-    assert called - {"secretsmanager"} <= set(contents.services)
+    # The store has a module for secrets, which no Lambda function uses, and one for uploads, which no host does.
+    assert called - {"sts" if contents is HOST else "secretsmanager"} <= set(contents.services)
 
 
 def test_the_cache_makes_a_file_once_for_racing_callers_and_keeps_no_half(tmp_path, monkeypatch):
