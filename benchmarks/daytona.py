@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -52,14 +53,15 @@ def _serve_rounds() -> None:
     from e2b import Sandbox
 
     daytona = Daytona()
+    end: Callable[[], object]
     for name in sys.stdin:
         began = time.perf_counter()
         if name.strip() == "e2b":
             box = Sandbox.create("base")
-            said, end = box.commands.run("echo ready").stdout, partial[object](box.kill)
+            said, end = box.commands.run("echo ready").stdout, box.kill
         else:
             sandbox = daytona.create(CreateSandboxFromSnapshotParams(snapshot="base"))
-            said, end = sandbox.process.exec("echo ready").result, partial[object](sandbox.delete)
+            said, end = sandbox.process.exec("echo ready").result, sandbox.delete
         took = time.perf_counter() - began
         assert said == "ready\n"
         end()
