@@ -17,6 +17,7 @@ from sandyard.gateway.server import MAX_REQUESTS
 from sandyard.host.drivers.container.spare import MAX_PROCESSES
 from sandyard.spec.units import KIB, MIB
 from sandyard.store.hosts.model import HEARTBEAT_SECONDS
+from sandyard.workers import worker_count
 from tests.support.stack.demo_api import CALL, echoing_api
 from tests.support.stack.deployment import output, wait_until_it_says
 from tests.support.waiting import eventually
@@ -101,6 +102,10 @@ def open_stream(fleet, box, pid):
     return connection.getresponse()
 
 
+def first_message(reply):
+    return reply.read(int.from_bytes(reply.read(5)[1:]))
+
+
 def test_fault_10_each_guest_limit_is_exceeded(two_hosts, demo_key):
     host = two_hosts.hosts[0]
     neighbour = two_hosts.create_on(host)
@@ -114,8 +119,10 @@ def test_fault_10_each_guest_limit_is_exceeded(two_hosts, demo_key):
 
     with two_hosts.create_on(host) as hog, ExitStack() as held:
         idle = hog.commands.run("sleep 120", background=True, timeout=0)
-        replies = [held.enter_context(open_stream(two_hosts, hog, idle.pid)) for _ in range(MAX_REQUESTS)]
-        assert b"at most 256 requests" in replies[-1].read()
+        most = MAX_REQUESTS * worker_count()  # each of the gateway's workers counts its own
+        replies = (held.enter_context(open_stream(two_hosts, hog, idle.pid)) for _ in range(most))
+        refused = (number for number, reply in enumerate(replies, 1) if b"at most 256 requests" in first_message(reply))
+        assert next(refused, 0) >= MAX_REQUESTS
         assert output(neighbour, "echo alive") == "alive"
 
 

@@ -121,14 +121,16 @@ def test_what_is_another_teams_is_a_404_on_every_route(store, api, call):
     snapshot = Checkpoint(id="snap-" + "a" * 20, kind="snapshot", team="blue", created_at=1, is_saved=True, **where)
     store.checkpoints.add(snapshot)
     store.checkpoints.give_name(snapshot, "theirs")
-    routes = [(route.method, route.path) for route in api.resolver._dynamic_routes]
+    routes = [(route.method, route.path.replace("<position>", "0.1")) for route in api.resolver._dynamic_routes]
+    routes = [(method, path) for method, path in routes if not path.startswith("/daytona/")]  # see test_daytona.py
     assert len(routes) >= 14
     for method, path in routes:
         body = {"timeout": 1} if path.endswith("timeout") else {}
         for name in (theirs.id, snapshot.id, "theirs"):
             status, reply, _ = call(method, re.sub("<.*?>", name, path), body)
-            unknown = call(method, re.sub("<.*?>", "none", path), body)[1]["message"]
-            assert (status, reply["message"]) == (404, unknown.replace("none", name)), (method, path)
+            nobodys = name[:-1] + ("c" if name.endswith("b") else "b")  # a message may go by a name's form
+            unknown = call(method, re.sub("<.*?>", nobodys, path), body)[1]["message"]
+            assert (status, reply["message"]) == (404, unknown.replace(nobodys, name)), (method, path)
     assert {call("POST", "/sandboxes", {"templateID": name})[0] for name in (snapshot.id, "theirs")} == {404}
     assert [call("GET", path)[1] for path in ("/sandboxes", "/v2/sandboxes", "/snapshots")] == [[], [], []]
     assert (store.workspaces.get(theirs.id), store.checkpoints.get(snapshot.id).deleted_at) == (theirs, None)
