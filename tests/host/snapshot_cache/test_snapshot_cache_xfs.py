@@ -4,6 +4,7 @@ import os
 import random
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -36,6 +37,10 @@ def bytes_read():
     return int(Path("/proc/self/io").read_text().split()[1])
 
 
+def spying_on_copies():
+    return mock.patch.object(os, "copy_file_range", wraps=os.copy_file_range)
+
+
 def derive(cache, snapshot_id, source, change, parent=None):
     with cache.using(source) as original, cache.draft(snapshot_id, parent or source) as folder:
         reflink(original / "disk", folder / "disk")
@@ -65,8 +70,9 @@ def test_a_checkpoint_costs_what_changed_whatever_the_images_size(store, hosts, 
         assert uploaded.bytes_sent < blocks * BLOCK + (first + blocks) * 100
 
         before = bytes_read()
-        with requests(store) as seen, there.using(checkpoint) as folder:
-            assert bytes_read() - before < image_size / 4
+        with spying_on_copies() as copies, requests(store) as seen, there.using(checkpoint) as folder:
+            # The kernel counts a copy as read, even when it is a reflink. The space taken shows that these were.
+            assert bytes_read() - before - sum(call.args[2] for call in copies.call_args_list) < image_size / 4
             assert space(folder)[0] == blocks * BLOCK
         assert received(seen) < uploaded.bytes_sent + 2000
         assert read(there, checkpoint) == read(here, checkpoint)
