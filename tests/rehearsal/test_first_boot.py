@@ -25,7 +25,7 @@ from tools.emulated_host.instance import TIMEOUT_SECONDS
 from tools.rehearsal import ec2, internet
 from tools.rehearsal.project import REGION, new_project
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.platform]
 
 TARBALL = stand_in_release("1.18.0")
 TARBALL_SHA256 = hashlib.sha256(TARBALL).hexdigest()
@@ -86,9 +86,13 @@ def wait_for_gateway(host):
     wait_for(host.instance, f"curl -fs http://{address}:{GATEWAY_PORT}{GATEWAY_HEALTH_PATH}")
 
 
-def wait_until_status_says(host, words):
+def wait_until_status_says(host, words, attempts=1):
     console = host.project.cloud.state.logs / f"{host.launch.instance_id}-console.log"
-    eventually(lambda: words in console.read_text(errors="replace"), TIMEOUT_SECONDS, 1)
+
+    def times_said():
+        return sum(words in line for line in console.read_text(errors="replace").splitlines())
+
+    eventually(lambda: times_said() >= attempts, TIMEOUT_SECONDS, 1)
 
     def status():
         host.project.client("lambda").invoke(FunctionName=host.outputs["tickFunction"])
@@ -150,7 +154,7 @@ def test_dns_firewall_blocks_another_name_and_logs_that(host):
 
 
 def test_a_wrong_bundle_is_refused_in_status_and_cloudwatch_until_the_right_one_is_there(host):
-    wait_until_status_says(host, hashlib.sha256(b"not the bundle").hexdigest())
+    wait_until_status_says(host, hashlib.sha256(b"not the bundle").hexdigest(), attempts=2)
     stream, entry = eventually(lambda: shipped(host, "is pinned"), TIMEOUT_SECONDS, 1)[0]
     assert (stream, entry["unit"]) == (host.launch.instance_id, "sandyard-prepare.service")
     assert host.instance.attempt("test -e /opt/sandyard/current")[0] == 1
