@@ -105,8 +105,8 @@ class Scheduler(Component):
         # A tick that failed or waited is not worth running: the next one sees all that it would have.
         self.tick_invoke_config = self._no_retries("tick", self.tick)
         indexes = allow(["dynamodb:Query"], [self._index(index) for index in table.INDEXES])
-        items = allow([*USE_TABLE, "dynamodb:BatchWriteItem", "dynamodb:DeleteItem"], [self.table.arn])
-        for role in (self.api_role, self.tick_role):
+        for role, batches in ((self.api_role, []), (self.tick_role, ["dynamodb:BatchWriteItem"])):
+            items = allow([*USE_TABLE, *batches, "dynamodb:DeleteItem"], [self.table.arn])
             grant(self, role, "use-table", items, indexes)
             grant_key(self, role, "dynamodb")
             self.grant_wake_tick(role)  # the tick invokes itself when a resumed workspace finds no capacity
