@@ -54,7 +54,7 @@ test-harnesses: .venv/.ready ## Run third-party harnesses, Daytona's other SDKs 
 	tools/install-harnesses
 	$(BIN)/pytest -m harnesses --durations=10
 
-test-platform: .venv/.ready ## Take dev and prod stacks through promotion, drift, rollback and recovery
+test-platform: .venv/.ready ## Take dev and prod through promotion, drift, rollback and recovery; boot a host
 	tools/install-packages stack test
 	tools/pulumi/install
 	tools/iam/install
