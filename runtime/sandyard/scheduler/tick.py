@@ -6,6 +6,7 @@ then does the housekeeping. Start at `run_round`.
 
 import time
 import uuid
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -136,12 +137,23 @@ def _run_housekeeping(store: Store, stopped_at: float) -> None:
     def deadline(seconds: float) -> float:
         return time.monotonic() + min(seconds, stopped_at - _MARGIN_SECONDS - time.time())
 
-    report_platform(store, time.time(), _auto_scaling().ami_written_at(store.settings.current().fleet))
-    note_scheduled_events(store, _ec2())
-    clear_large_quotas(store, deadline(_QUOTA_SECONDS))
-    archive_runs(store, deadline(_RUNS_SECONDS))
-    compact_traces(store, deadline(_COMPACTION_SECONDS))
-    Retention(store, time.time()).run(deadline(_RETENTION_SECONDS))
+    chores: list[Callable[[], object]] = [
+        lambda: report_platform(store, time.time(), _auto_scaling().ami_written_at(store.settings.current().fleet)),
+        lambda: note_scheduled_events(store, _ec2()),
+        lambda: clear_large_quotas(store, deadline(_QUOTA_SECONDS)),
+        lambda: archive_runs(store, deadline(_RUNS_SECONDS)),
+        lambda: compact_traces(store, deadline(_COMPACTION_SECONDS)),
+        lambda: Retention(store, time.time()).run(deadline(_RETENTION_SECONDS)),
+    ]
+    # One that AWS refuses must not hold up the others.
+    errors = []
+    for chore in chores:
+        try:
+            chore()
+        except (BotoCoreError, ClientError) as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 @cache

@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from botocore.exceptions import ClientError
 from typer.testing import CliRunner
 
 from sandyard.cli.main import app
@@ -187,6 +188,18 @@ def test_a_removed_teams_work_is_paused_kept_and_shown(store, call, sandyard, mo
         assert sandyard("kill", neighbour.id).exit_code != 0
         assert (sandyard("kill", asleep.id).stdout, state(store, neighbour)) == (f"{asleep.id}\n", "running")
     assert store.workspaces.get(asleep.id).end_reason == "killed"
+
+
+def test_retention_runs_although_aws_refuses_the_chores_before_it(store, monkeypatch):
+    def refuse(*_):
+        raise ClientError({"Error": {"Code": "AccessDeniedException"}}, "BatchWriteItem")
+
+    for name in ("report_platform", "note_scheduled_events", "archive_runs"):
+        monkeypatch.setattr(tick, name, refuse)
+    expired = paused(store, delete_at=1)
+    with pytest.raises(ClientError, match="AccessDeniedException"):
+        tick._run_housekeeping(store, time.time() + 60)
+    assert store.workspaces.get(expired.id).end_reason
 
 
 def put_back(store):
