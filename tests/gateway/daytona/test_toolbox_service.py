@@ -24,7 +24,7 @@ CLOUDFRONT = {"Sandyard-Entrance": "sandbox"}
 
 @pytest.fixture
 def record(gateways, tmp_path, monkeypatch):
-    monkeypatch.setattr(sessions, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(sessions, "SESSIONS_FOLDER", str(tmp_path))
     return gateways.add(env={"HOME": str(tmp_path)})
 
 
@@ -86,7 +86,7 @@ def test_a_session_goes_on_through_any_gateway_and_outlives_what_its_commands_do
 
 
 def test_the_trace_masks_a_callers_variables_and_not_the_toolboxs_own(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(sessions, "FOLDER", str(tmp_path))
+    monkeypatch.setattr(sessions, "SESSIONS_FOLDER", str(tmp_path))
     with running_gateways(tmp_path, make_settings()) as gateways:
         host = TracedHost(gateways.owner, store)
         record = host.begin(gateways.add(env={"HOME": "/"}))

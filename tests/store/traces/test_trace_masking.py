@@ -155,8 +155,9 @@ def test_files_that_are_named_like_secrets():
         ".aws/credentials",
         "tls.KEY",
         ".kube/config",
+        "/tmp/.sandyard-sessions/6f6e65/state",
     ]
-    others = [".env.example", "env", "env.py", "id_rsa.pub", "secrets.py", "tokenizer.json", "config"]
+    others = ["/app/state", ".env.example", "env", "env.py", "id_rsa.pub", "secrets.py", "tokenizer.json", "config"]
     assert [path for path in named + others if shapes.is_secret_file(path)] == named
 
 

@@ -22,9 +22,8 @@ from sandyard.gateway.operations.running_command import Command
 from sandyard.guest import protocol
 from sandyard.guest.protocol import AgentError, Exit
 from sandyard.spec.base import UserInput
-from sandyard.spec.runtime.commands import WAIT_FOR_READER
+from sandyard.spec.runtime.commands import SESSIONS_FOLDER, WAIT_FOR_READER
 
-FOLDER = "/tmp/.sandyard-sessions"
 MAX_ID_BYTES = 120  # in hexadecimal, it is a folder's name
 _COMMAND_FILE = re.compile(r"([0-9a-f]{24})\.(?:command|exit\.([0-9]{1,3}))")
 _KILLED = 128 + signal.SIGKILL
@@ -66,7 +65,7 @@ class _Session:
             raise invalid(f"a session's id may have at most {MAX_ID_BYTES} bytes")
         self._call = call
         self.id = session_id
-        self.folder = f"{FOLDER}/{session_id.encode().hex()}"
+        self.folder = f"{SESSIONS_FOLDER}/{session_id.encode().hex()}"
 
     async def running(self) -> dict[str, tuple[int, bool]]:
         """Return the pid of each command that runs or waits for its turn, and whether it echoes its input."""
@@ -145,7 +144,7 @@ async def describe(call: Call, session_id: str) -> dict[str, Any]:
 
 async def list_all(call: Call) -> list[dict[str, Any]]:
     try:
-        folders = await call.list_dir(FOLDER)
+        folders = await call.list_dir(SESSIONS_FOLDER)
     except AgentError as error:
         if error.code != "not_found":
             raise

@@ -6,6 +6,8 @@ Every repetition in these patterns is bounded or consumes what it reads, so matc
 import posixpath
 import re
 
+from sandyard.spec.runtime.commands import SESSIONS_FOLDER
+
 _PRIVATE_KEY = (
     rb"-----BEGIN [A-Z0-9 ]{0,30}PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn]){1,80}+"
     rb"[A-Za-z](?:[^-]++|-(?!----))*+(?:-----END [A-Z0-9 ]{1,50}-----)?"
@@ -87,6 +89,8 @@ def find_ends(data: bytes) -> list[tuple[int, int, str]]:
 
 
 def is_secret_file(path: str) -> bool:
+    if path.startswith(f"{SESSIONS_FOLDER}/") and path.endswith("/state"):
+        return True  # Bash escapes the values in it, so masking would not find them all
     return path.endswith(_SECRET_PATHS) or bool(_SECRET_FILE.fullmatch(posixpath.basename(path)[-255:].lower()))
 
 
