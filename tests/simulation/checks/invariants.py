@@ -223,7 +223,10 @@ class Invariants:
         if "lost_at" in new.keys() - old.keys() and machine and not is_reclaimed:
             silence = world.clock.time() - old["heartbeat_at"]
             require(9, silence > world.settings.fleet.lost_after_seconds, "a host that answers was lost", old)
-            require(9, machine.troubled_until > self._heard_at[new["id"]], "a sound host was lost to an outage", old)
+            # With no other host to compare it with, an outage looks like this host's own fault.
+            is_alone = self._heard_at.keys() & world.group.machines.keys() == {new["id"]}
+            was_troubled = machine.troubled_until > self._heard_at[new["id"]]
+            require(9, is_alone or was_troubled, "a sound host was lost to an outage", old)
         self._reservations(old, new, writer)
 
     def _reservations(self, old, new, writer):
