@@ -1,8 +1,10 @@
 """Workspace slots, and the pool that prepares them ahead of time so that a start is quick."""
 
+import errno
 import logging
 import random
 import shutil
+import socket
 import subprocess
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -73,8 +75,14 @@ class WorkspaceSlot:
 
     def log_if_stopped(self) -> None:
         """Log the last output of a machine that has stopped by itself, before that output is removed with the slot."""
-        if not self.cgroup.is_populated():
+        if not self.cgroup.is_populated() or self._is_exiting():
             log.warning("%s", self.console.explain(f"The machine in slot {self.index} stopped by itself"))
+
+    def _is_exiting(self) -> bool:
+        """Return whether the machine has closed its agent's socket, which it does before it leaves its cgroup."""
+        with socket.socket(socket.AF_UNIX) as probe:
+            probe.setblocking(False)
+            return probe.connect_ex(str(self.agent_socket)) == errno.ECONNREFUSED
 
     def run(self, argv: Sequence[str], name: str, timeout: float, stdin: int = subprocess.DEVNULL) -> None:
         """Run the program that starts the workspace. What it leaves running keeps the console."""
