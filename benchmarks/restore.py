@@ -16,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 from sandyard.guest import client
+from sandyard.guest.protocol import AgentError
 from sandyard.host.drivers.firecracker import microvm
 from sandyard.host.drivers.firecracker.driver import FirecrackerDriver
 from sandyard.host.drivers.firecracker.jail import Jail
@@ -132,14 +133,21 @@ def make_snapshot(driver: FirecrackerDriver, image: ImageSpec, disk: Path) -> Pa
 
 
 def measure(machine: Machine, disk: Path) -> None:
-    driver, image = FirecrackerDriver(machine, LocalBaseFiles("firecracker", machine)), base_image()
+    driver = FirecrackerDriver(machine, LocalBaseFiles("firecracker", machine))
+    # Under emulation, guests with two CPUs crash now and then.
+    image = base_image(resources=base_image().resources.model_copy(update={"cpus": 1}))
     driver.open()
     driver.prepare_guest(debian_mirror())
     snapshot = make_snapshot(driver, image, disk)
     samples: dict[str, list[float]] = {}
     for way in [time_bare, time_driver] * ROUNDS:
         wait_for_spare_slots()
-        for name, seconds in way(driver, image, snapshot).items():
+        try:
+            timed = way(driver, image, snapshot)
+        except AgentError:
+            driver.stop("measured")  # which logs a dead machine's last output
+            raise
+        for name, seconds in timed.items():
             samples.setdefault(name, []).append(seconds * 1000)
     p50 = {name: statistics.median(values) for name, values in samples.items()}
     for name, (title, baseline) in _ROWS.items():

@@ -1,4 +1,4 @@
-# The image that tests, the soak, the rehearsal and the benchmarks call `base`. The shipped one takes minutes to build.
+# The image that tests, the soak and the benchmarks call `base`. The shipped one takes minutes to build.
 base: debian-13
 resources: {cpus: 2, memory: 512MiB, disk: 4GiB}
 user: user

@@ -63,8 +63,7 @@ class Project:
 def new_project(folder: Path) -> Iterator[Project]:
     project = Project(folder)
     sources = {name: name for name in ("Pulumi.yaml", "infra/__main__.py", f"stacks/Pulumi.{STACK}.yaml")}
-    # Under emulation, the shipped image would take hours to build.
-    sources["images/workspaces/base/image.yaml"] = "tests/support/small_image.yaml"
+    sources["images/workspaces/base/image.yaml"] = "tools/rehearsal/image.yaml"
     for name, source in sources.items():
         (project.root / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(CHECKOUT / source, project.root / name)
