@@ -51,8 +51,8 @@ def test_workspaces_that_all_grow_at_once_lose_nothing(platform, shared_fleet):
     shared_fleet.change(overcommit=8, warm=7, min_hosts=1, max_hosts=1)
     shared_fleet.settle()
     [host] = shared_fleet.hosts
+    boxes = [Sandbox.create(timeout=900) for _ in range(7)]  # first, as so small a host would not admit them all
     with bounded_memory(platform, host, 2 * GIB):
-        boxes = [Sandbox.create(timeout=900) for _ in range(7)]
         with tempfile.TemporaryFile(dir=host.data_dir) as filler:
             volume = shutil.disk_usage(host.data_dir)
             left = int((DISK_KEPT_FREE + DISK_SHORT_BY) * volume.total) + 64 * MIB
