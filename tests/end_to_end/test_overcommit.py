@@ -52,13 +52,12 @@ def test_workspaces_that_all_grow_at_once_lose_nothing(platform, shared_fleet):
     shared_fleet.settle()
     [host] = shared_fleet.hosts
     boxes = [Sandbox.create(timeout=900) for _ in range(7)]  # first, as so small a host would not admit them all
-    with bounded_memory(platform, host, 2 * GIB):
-        with tempfile.TemporaryFile(dir=host.data_dir) as filler:
-            volume = shutil.disk_usage(host.data_dir)
-            left = int((DISK_KEPT_FREE + DISK_SHORT_BY) * volume.total) + 64 * MIB
-            os.posix_fallocate(filler.fileno(), 0, volume.free - left)
-            assert run_in_all(boxes, GROW) == [str(320 * MIB)] * 7
-            assert host.record.is_under_pressure
+    with bounded_memory(platform, host, 2 * GIB), tempfile.TemporaryFile(dir=host.data_dir) as filler:
+        volume = shutil.disk_usage(host.data_dir)
+        left = int((DISK_KEPT_FREE + DISK_SHORT_BY) * volume.total) + 64 * MIB
+        os.posix_fallocate(filler.fileno(), 0, volume.free - left)
+        assert run_in_all(boxes, GROW) == [str(320 * MIB)] * 7
+        assert host.record.is_under_pressure
     eventually(lambda: not host.record.not_admitting)
     assert run_in_all(boxes, "tr -cd x < file | wc -c") == [str(24 * MIB)] * 7
     assert not any(shared_fleet.record(box).restart or shared_fleet.record(box).rollback for box in boxes)
