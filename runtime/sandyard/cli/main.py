@@ -1,5 +1,6 @@
 """The entry point of `sandyard`: the list of commands, and how errors are printed."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -64,6 +65,8 @@ def _options(
 
 def main() -> None:
     """Run the command. An expected error is printed without a traceback, and exits with 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for text that the locale cannot show, as stderr does
     try:
         app()
     except Exception as error:
